@@ -110,11 +110,11 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
-def parse_record(text: str, path: str) -> dict[str, Any]:
+def parse_record(text: str, path: str, newest: int = FORMAT) -> dict[str, Any]:
     """One of gpufab's own JSON files, all of which carry a format number."""
     try:
         record: dict[str, Any] = json.loads(text)
-        newer = record["format"] > FORMAT
+        newer = record["format"] > newest
     except (ValueError, KeyError, TypeError):
         raise Failure(f"{path} is damaged", "Move it aside and run bootstrap again.") from None
     if newer:
@@ -122,13 +122,13 @@ def parse_record(text: str, path: str) -> dict[str, Any]:
     return record
 
 
-def record_text(record: Mapping[str, Any]) -> str:
-    return json.dumps({**record, "format": FORMAT}, indent=2, sort_keys=True) + "\n"
+def record_text(record: Mapping[str, Any], format_number: int = FORMAT) -> str:
+    return json.dumps({**record, "format": format_number}, indent=2, sort_keys=True) + "\n"
 
 
-def read_record(path: str) -> dict[str, Any]:
+def read_record(path: str, newest: int = FORMAT) -> dict[str, Any]:
     text = read(path)
-    return {} if text is None else parse_record(text, path)
+    return {} if text is None else parse_record(text, path, newest)
 
 
 def write_record(path: str, record: Mapping[str, Any], mode: int | None = None, new_folder: bool = True) -> None:

@@ -59,6 +59,9 @@ def resume(
     spec = known.record.spec
     if known.state not in ("lost", "failed", "stopped"):
         raise InputError(f"the state of job {spec.id} is {known.state}", "There is nothing to resume.")
+    if unknown := known.record.unknown_options:
+        cause = f"job {spec.id} was submitted by a newer gpufab, and uses {', '.join(unknown)}"
+        raise GpufabError(cause, "Upgrade gpufab on this machine.")
     if min_np and min_np > spec.np:
         raise InputError(f"--min-np {min_np} is more than the job's {spec.np} ranks", "Lower it.")
     holders = [

@@ -148,6 +148,18 @@ def test_a_record_of_format_1_opens():
     assert (record.state, record.spec.np, record.attempts[-1].nodes) == ("failed", 5, ["node1", "node2"])
 
 
+def test_fields_of_a_newer_release_are_ignored_and_kept():
+    raw = json.loads((Path(__file__).parent / "formats/record-1.json").read_text())
+    attempt = raw["attempts"][0]
+    for holder in (raw, raw["spec"], raw["spec"]["hosts"]["node1"], attempt, attempt["parts"][0], attempt["outcome"]):
+        holder["novelty"] = 7
+    record = Record.parse(raw)
+    record.revision += 1
+    assert record.unknown_options == ["novelty"]
+    assert json.dumps(record.raw()).count('"novelty": 7') == 6
+    assert record.raw()["revision"] == raw["revision"] + 1
+
+
 @pytest.mark.parametrize(
     ("text", "launcher"),
     [

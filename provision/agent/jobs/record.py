@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Collection, Mapping, Sequence, Tuple
 
+from . import stored
 from .spec import Spec
 
 # A number, and a random word that settles ties. A node that has seen one term refuses all lower ones.
@@ -64,21 +64,29 @@ class Record:
     outcome: Outcome | None = None
     ended: float | None = None
     hook_error: str = ""
+    preparing: str = ""  # slow work that comes before the next attempt, in words
+    original: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False, metadata={"stored": False})
 
     @classmethod
     def parse(cls, raw: Mapping[str, Any]) -> Record:
-        def outcome(holder: Mapping[str, Any]) -> dict[str, Any]:
-            return {"outcome": holder["outcome"] and Outcome(**holder["outcome"])}
+        def outcome(holder: Mapping[str, Any]) -> Outcome | None:
+            return stored.load(Outcome, holder["outcome"]) if holder["outcome"] else None
 
         attempts = [
-            Attempt(**{**one, "parts": [Part(**part) for part in one["parts"]], **outcome(one)})
+            stored.load(Attempt, one, parts=[stored.load(Part, part) for part in one["parts"]], outcome=outcome(one))
             for one in raw["attempts"]
         ]
-        parsed = {"spec": Spec.parse(raw["spec"]), "term": tuple(raw["term"]), "attempts": attempts, **outcome(raw)}
-        return cls(**{name: value for name, value in {**raw, **parsed}.items() if name != "format"})
+        spec, term = Spec.parse(raw["spec"]), tuple(raw["term"])
+        return stored.load(cls, raw, spec=spec, term=term, attempts=attempts, outcome=outcome(raw), original=raw)
 
     def raw(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dict(stored.dump(self, self.original))
+
+    @property
+    def unknown_options(self) -> list[str]:
+        """What a newer release has put in the spec. This one can list and stop such a job, but must not run it."""
+        known = stored.field_names(Spec)
+        return [name for name, value in self.original.get("spec", {}).items() if value and name not in known]
 
     @property
     def version(self) -> tuple[int, str, int]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
-# A variable of the job and not a field, so that releases without caps can still open its record.
+from . import stored
+
+SCRIPT, MODULE, COMMAND = "script", "module", "command"  # the values of Spec.entry
 CAP_VARIABLE = "GPUFAB_CAP_BITS"
 _FIRST_CAP_GROUP = 2_100_000_000  # above the ranges of SSSD and of containers, and below 2**31
 
@@ -32,7 +34,7 @@ class Spec:
     id: str
     owner: str
     launcher: str
-    script: str  # within the snapshot
+    script: str  # by `entry`: a path within the snapshot, a module's name, or a shell line
     arguments: Sequence[str]
     image: str  # by digest
     np: int
@@ -55,11 +57,19 @@ class Spec:
     first_port: int
     candidates: Sequence[str]  # the nodes to choose from, in inventory order
     queue: str  # node 0
-    hosts: dict[str, Host]  # the candidates and node 0
+    hosts: dict[str, Host]  # the whole inventory: any node may hold outputs
+    name: str = ""
+    entry: str = SCRIPT
+    nodes: int = 0  # exactly this many; 0 for as few as will do
+    grace_seconds: int = 60  # train_stop_grace
+    left_out: Mapping[str, str] = field(default_factory=dict)  # some paths that the snapshot lacks, and why
+    requirements: str = ""  # a path within the snapshot
+    requirements_hash: str = ""  # of all that decides what is installed
+    unused_requirements: str = ""  # the project's own such file, if the job was not given one
 
     @classmethod
     def parse(cls, raw: Mapping[str, Any]) -> Spec:
-        return cls(**{**raw, "hosts": {name: Host(**host) for name, host in raw["hosts"].items()}})
+        return stored.load(cls, raw, hosts={name: stored.load(Host, host) for name, host in raw["hosts"].items()})
 
     @property
     def cap_bits(self) -> int:

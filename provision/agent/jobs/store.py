@@ -13,6 +13,8 @@ from .. import disk, paths
 from ..errors import Failure
 
 SUPERSEDED = "another coordinator has taken over the job"
+# Readers of format 1 crash on a field that they do not know, but pass over a newer format. New fields need no format 3.
+RECORD_FORMAT = 2
 
 
 def clock() -> float:
@@ -35,7 +37,7 @@ def jobs() -> list[str]:
 
 
 def record(job: str) -> dict[str, Any]:
-    return disk.read_record(f"{paths.job(job)}/record.json")
+    return disk.read_record(f"{paths.job(job)}/record.json", RECORD_FORMAT)
 
 
 def term(job: str) -> list[Any]:
@@ -57,11 +59,11 @@ def keep(new: Mapping[str, Any]) -> None:
     admit(job, new["term"])
     old = record(job)
     if not old or (old["term"], old["revision"]) < (list(new["term"]), new["revision"]):
-        disk.write_record(f"{paths.job(job)}/record.json", new)
+        disk.write(f"{paths.job(job)}/record.json", disk.record_text(new, RECORD_FORMAT))
 
 
 def archive(job: str) -> str:
-    """The snapshot, with the kit beside it, as the submitter packed them."""
+    """The snapshot as the submitter packed it, in the directory code/."""
     return f"{paths.job(job)}/parcel.tar.gz"
 
 
