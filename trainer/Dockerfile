@@ -20,10 +20,13 @@ RUN set -eu; \
 ARG DEBIAN_FRONTEND=noninteractive
 # Host keys go in the layer that makes them, or everyone with the image would hold them. Python's own
 # images come without .pyc files, which every rank would otherwise compile at every start.
+# DeepSpeed, Triton and torch.compile run a compiler while they train, and jobs are not root.
 RUN set -eu; \
-    packages="openssh-server openssh-client"; \
+    packages="openssh-server openssh-client g++ ninja-build"; \
     python=$(command -v python || command -v python3 || echo /usr/bin/python3); \
     "$python" -m pip --version >/dev/null 2>&1 || packages="$packages python3-pip"; \
+    headers=$("$python" -c 'import sysconfig; print(sysconfig.get_config_var("INCLUDEPY"))' 2>/dev/null || true); \
+    [ -e "$headers/Python.h" ] || packages="$packages python3-dev"; \
     apt-get -q update; \
     apt-get -q -y --no-install-recommends install $packages; \
     rm -rf /etc/ssh/ssh_host_* /var/lib/apt/lists/* /var/cache/apt/archives/*.deb; \

@@ -44,11 +44,9 @@ install_horovod() (
     cuda=$(cuda_packages)
     python -m pip install --quiet setuptools wheel packaging
     python -m pip download --quiet --no-deps --no-build-isolation --no-binary horovod --dest "$work" "$horovod"
-    headers=$(python -c 'import sysconfig; print(sysconfig.get_config_var("INCLUDEPY"))')
-    [ -e "$headers/Python.h" ] || python_dev=python3-dev
     apt-get -q update
     # shellcheck disable=SC2086
-    apt-get -qq -y --no-install-recommends install g++ make cmake ${python_dev:-} $cuda
+    apt-get -qq -y --no-install-recommends install make cmake $cuda
     sh "$(dirname "$0")/build-horovod.sh" "$work"/horovod-*.tar.gz "$work"
     python -m pip install --quiet "$work"/horovod-*.whl
 )

@@ -9,6 +9,7 @@ import zlib
 
 READY = "gpufab-is-ready"
 PYTHON_FLAGS = ("-I", "-S", "-B")
+JOB_KIT = ("job.sh", "launch.sh", "enter.sh", "spawn.py", "rank.py")
 _packing = threading.Lock()
 
 # One line, because csh cannot take a line break in an argument. Nodes keep a copy for train_users,
@@ -27,6 +28,7 @@ gc.set_threshold(50000)  # imports make many objects, and no garbage
 
 class Importer:
     sources = {sources!a}
+    kit = {kit!a}
 
     def find_spec(self, name, path=None, target=None):
         if name in self.sources:
@@ -62,10 +64,24 @@ def sources() -> dict[str, tuple[bool, str]]:
     return getattr(__spec__.loader, "sources", None) or _read_sources()
 
 
+def _read_kit() -> dict[str, str]:
+    root = os.path.join(os.path.dirname(os.path.dirname(__file__)), "kit")
+    files = {}
+    for name in JOB_KIT:
+        with open(os.path.join(root, name), encoding="utf-8") as file:
+            files[name] = file.read()
+    return files
+
+
+def kit() -> dict[str, str]:
+    """The programs that run in a job's containers. They go with the agent, so a resumed job gets the matching ones."""
+    return getattr(__spec__.loader, "kit", None) or _read_kit()
+
+
 @functools.lru_cache
 def program() -> str:
     """The whole agent as one Python file."""
-    return _IMPORTER.format(sources=sources())
+    return _IMPORTER.format(sources=sources(), kit=kit())
 
 
 def payload() -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import signal
 import sys
@@ -171,8 +172,13 @@ class Agent:
         return images.held()
 
     def job(self, step: str, **arguments: Any) -> Any:
+        """A step such as "uploads.receive" is a method of the class Requests in that module of jobs/."""
         from .jobs.requests import Requests
 
+        module, _, method = step.rpartition(".")
+        if module:
+            requests = importlib.import_module(f".jobs.{module}", __package__).Requests(self._link)
+            return getattr(requests, method)(**arguments)
         if step == "examine":
             return getattr(self._examination, arguments.pop("how"))(**arguments)
         return getattr(Requests(self._link, self._ssh_connection), step)(**arguments)

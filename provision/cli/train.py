@@ -24,7 +24,7 @@ KINDS = {
     "elasticjob": "An ElasticJob, for DLRover's operator.",
     "trainjob": "A TrainJob, for Kubeflow Trainer 2.",
 }
-_LAUNCHERS = "horovodrun, torchrun, torchrun-elastic, dlrover-run, env or tf-config"
+_LAUNCHERS = "horovodrun, torchrun, torchrun-elastic, accelerate, deepspeed, ray, dlrover-run, env or tf-config"
 _detach_option = click.option("--detach", is_flag=True, help="Return once the job has its slots, or its ticket.")
 force_option = click.option("--force", is_flag=True, help="Even if it is someone else's job.")
 assume_off_option = click.option(
@@ -35,7 +35,13 @@ _wait_option = click.option("--wait", is_flag=True, help="If too few slots are f
 
 _JOB_OPTIONS = (
     click.option("--np", metavar="N", help="How many ranks. Default: every free slot."),
+    click.option("--nodes", metavar="N", help="Exactly this many nodes. Default: as few as will do."),
     click.option("--script", metavar="FILE", help="Default: train_script, or else the bundled example."),
+    click.option("-m", "--module", metavar="NAME", help="A module to run in place of a script, as with python -m."),
+    click.option("--command", metavar="LINE", help="A shell line to run once on each node, in place of a script."),
+    click.option("--name", metavar="NAME", help="A name that works wherever the job's id does."),
+    click.option("--requirements", metavar="FILE", help="requirements.txt, pyproject.toml or uv.lock, to install."),
+    click.option("--include", metavar="PATTERN", multiple=True, help="Ship files that the snapshot leaves out."),
     click.option(
         "--launcher", metavar="L", help=f"{_LAUNCHERS}. Default: by the script's imports, one of the first two."
     ),

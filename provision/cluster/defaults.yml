@@ -30,6 +30,9 @@ train_group: all
 # What `train` runs without --script: a path in the folder where it is typed. Unset: the bundled example.
 train_script: ""
 
+# The default of --requirements: a path in the folder where `train` is typed.
+train_requirements: ""
+
 # Whether `train` first runs doctor's quick checks on the job's nodes.
 train_preflight: true
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from provision.agent.jobs.record import Attempt, Outcome, Record
+from provision.doctor import missing_files, missing_modules
 from provision.doctor.explain import read
 from provision.doctor.findings import Finding
 from provision.doctor.log_blame import Blame
@@ -42,7 +43,7 @@ def explain_job(roster: Roster, record: Record, is_lost: bool = False, at_its_en
             findings.append(
                 _as_warning(dataclasses.replace(first, cause=f"in attempt {attempt.number}, {first.cause}"))
             )
-    return findings
+    return [missing_files.refine(missing_modules.refine(one, record.spec), record.spec) for one in findings]
 
 
 def _as_warning(finding: Finding) -> Finding:

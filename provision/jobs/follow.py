@@ -53,6 +53,7 @@ class Follower:
         self._recent: dict[tuple[int, str, int | None], collections.deque[str]] = {}
         self._announced = self._skipped = after
         self._waiting: Waiting | None = None
+        self._preparing = ""
         self._doubted: float | None = None
         self._is_cut_off = False
 
@@ -108,6 +109,9 @@ class Follower:
         if record.waiting_for and waiting != self._waiting:
             self._emit(waiting)
         self._waiting = waiting
+        if record.preparing and record.preparing != self._preparing:
+            self._emit(Notice(f"Job {record.spec.id} is {record.preparing}."))
+        self._preparing = record.preparing
         return record
 
     def _pass_on_logs(self) -> bool:

@@ -21,6 +21,12 @@ class Request:
     np: int | None = None  # None: every free slot
     min_np: int | None = None
     script: str = ""
+    module: str = ""
+    command: str = ""
+    name: str = ""
+    nodes: int | None = None
+    requirements: str | None = None  # None: train_requirements
+    include: Sequence[str] = ()
     launcher: str = ""
     args: Sequence[str] = ()
     image: str = "train"
@@ -108,15 +114,24 @@ def _mount(word: str) -> list[str]:
 
 _SINGLE: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("script", "image", "limit", "setup", "on_end", "kind"), str),
-    **dict.fromkeys(("np", "min_np"), number(1)),
+    **dict.fromkeys(("module", "command", "requirements"), str),
+    **dict.fromkeys(("np", "min_np", "nodes"), number(1)),
     **dict.fromkeys(("max_restarts", "stall_timeout"), number(0)),
     "launcher": _launcher,
     "backend": _backend,
     "output": _output,
+    "name": _output,
     "checkpoints": _folder,
     "wait": flag,
 }
-_LISTS: dict[str, Callable[[str], Any]] = {"args": str, "env": _variable, "secrets": _secret, "mounts": _mount}
+_LISTS: dict[str, Callable[[str], Any]] = {
+    "args": str,
+    "env": _variable,
+    "secrets": _secret,
+    "mounts": _mount,
+    "include": str,
+}
+_ENTRY_KEYS = ("script", "module", "command")
 _FLAG_NAMES = {"secrets": "secret", "mounts": "mount"}
 
 _Word = tuple[str, str, str]  # a key, one value for it, and where that was written
@@ -125,12 +140,14 @@ _Word = tuple[str, str, str]  # a key, one value for it, and where that was writ
 def read_request(
     flags: Mapping[str, str | Sequence[str] | None], job_file: Path | None, sets: Sequence[str] = ()
 ) -> Request:
-    """Flags win over the file. Variables, secrets and mounts add up. `sets` are KEY=VALUE, for `kubernetes`."""
+    """Flags win over the file. All lists but `args` add up. `sets` are KEY=VALUE, for `kubernetes`."""
     entries = _entries_of(job_file) if job_file else {}
     kubernetes = [*_settings(entries.pop("kubernetes", None), job_file), *map(_setting, sets)]
     words = list(_words(entries, job_file))
     if flags.get("args"):
         words = [word for word in words if word[0] != "args"]
+    if any(flags.get(key) for key in _ENTRY_KEYS):
+        words = [word for word in words if word[0] not in _ENTRY_KEYS]
     for key, given in flags.items():
         where = f"--{_FLAG_NAMES.get(key, key).replace('_', '-')}"
         words += [(key, value, where) for value in ([given] if isinstance(given, str) else given or ())]
@@ -139,9 +156,17 @@ def read_request(
         try:
             if "\0" in value:
                 raise InputError("it has a NUL character", "Take that out.")
-            values[key] = [*values[key], _LISTS[key](value)] if key in _LISTS else _SINGLE[key](value)
+            if key in _LISTS:
+                values[key].append(_LISTS[key](value))
+            elif key in _ENTRY_KEYS and not value.strip() and key != "script":
+                raise InputError("it is empty", "Say what to run.")
+            else:
+                values[key] = _SINGLE[key](value)
         except InputError as error:
             raise InputError(f"{where}: {error.cause}", error.fix) from None
+    entries_given = [key for key in _ENTRY_KEYS if values.get(key)]
+    if len(entries_given) > 1:
+        raise InputError(f"the job has both a {entries_given[0]} and a {entries_given[1]}", "Keep one of them.")
     mounts = {mount[1]: mount for mount in values["mounts"]}
     return Request(**{**values, "env": dict(values["env"]), "mounts": list(mounts.values())}, kubernetes=kubernetes)
 

@@ -1,48 +1,24 @@
 """From a request and an inventory to a job's spec, and the parcel of code that goes with it."""
 
-import io
 import os
-import re
 import secrets
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from provision import shipped
 from provision.agent.jobs.launchers import LAUNCHERS
 from provision.agent.jobs.spec import Spec
-from provision.cluster import packing
 from provision.cluster.fleet import Fleet
 from provision.cluster.settings import Settings
 from provision.cluster.site import job_mounts
 from provision.cluster.slots import job_host, training_nodes
 from provision.errors import InputError
+from provision.jobs.entry import Code, find_code
 from provision.jobs.request import Request
+from provision.jobs.requirements import find_requirements
 
-_IMPORTS_HOROVOD = re.compile(rb"^\s*(from\s+|import\s+(.*,\s*)?)horovod\b", re.MULTILINE)
-_KIT = ("job.sh", "launch.sh", "enter.sh", "spawn.py", "rank.py")
 _RESTARTS_FOR_MIN_NP = 3
-
-
-@dataclass(frozen=True)
-class Code:
-    """A job's script, the files that go with it, and its launcher."""
-
-    launcher: str
-    script: str
-    root: Path
-    files: tuple[Path, ...]
-    why: str  # it is that script
-
-    def pack(self, beside: Mapping[str, Path], folder: str = "") -> bytes:
-        archive = io.BytesIO()
-        members = {folder + path.relative_to(self.root).as_posix(): path for path in self.files}
-        try:
-            packing.pack({**members, **beside}, archive)
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}", "List it in .gitignore.") from None
-        return archive.getvalue()
 
 
 @dataclass(frozen=True)
@@ -59,40 +35,24 @@ class Draft:
 
     def parcel(self) -> bytes:
         """Packed once, so that every node and every attempt gets the same bytes."""
-        return self.code.pack({f"kit/{name}": shipped.KIT / name for name in _KIT}, "code/")
+        return self.code.snapshot.pack({}, "code/")
 
 
 def specify(request: Request, fleet: Fleet, cwd: Path) -> Draft:
     launcher = request.launcher or fleet.first.text("train_launcher", ("", *LAUNCHERS))
     code = find_code(request, launcher, fleet.first, fleet.private_files, cwd)
-    spec = _spec(request, fleet, code.launcher, code.script)
+    spec = _spec(request, fleet, code)
     _check(request, spec)
     return Draft(spec, code, read_secrets(spec.secrets))
-
-
-def find_code(request: Request, launcher: str, settings: Settings, private: Collection[Path], cwd: Path) -> Code:
-    """Without a `launcher`, the script's imports choose one."""
-    script = request.script or settings.text("train_script")
-    if script:
-        why = "as asked" if request.script else "the inventory's train_script"
-        root = cwd.resolve()
-        files = _snapshot(root, settings, private)
-        path = _find_script(root, script, files, "" if request.script else settings.where("train_script"))
-        launcher = launcher or ("horovodrun" if _IMPORTS_HOROVOD.search(path.read_bytes()) else "torchrun")
-    else:
-        why = "the bundled example, as neither --script nor train_script is set"
-        launcher = launcher or "torchrun"
-        root, path = shipped.TRAINER, shipped.TRAINER / LAUNCHERS[launcher].example
-        files = sorted(root.glob("*.py"))
-    return Code(launcher, path.relative_to(root).as_posix(), root, tuple(files), why)
 
 
 def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
-def _spec(request: Request, fleet: Fleet, launcher: str, script: str) -> Spec:
-    settings = fleet.first
+def _spec(request: Request, fleet: Fleet, code: Code) -> Spec:
+    settings, launcher = fleet.first, code.launcher
+    requirements = find_requirements(request, settings, code.snapshot)
     job = new_id()
     restarts = _RESTARTS_FOR_MIN_NP * bool(request.min_np) if request.max_restarts is None else request.max_restarts
     candidates = training_nodes(fleet, request.limit)
@@ -101,7 +61,7 @@ def _spec(request: Request, fleet: Fleet, launcher: str, script: str) -> Spec:
         id=job,
         owner="",
         launcher=launcher,
-        script=script,
+        script=code.script,
         arguments=list(request.args),
         image="",
         np=request.np or 0,
@@ -124,7 +84,15 @@ def _spec(request: Request, fleet: Fleet, launcher: str, script: str) -> Spec:
         first_port=settings.port("train_ssh_port" if LAUNCHERS[launcher].uses_ssh else "train_master_port"),
         candidates=candidates,
         queue=queue,
-        hosts={name: job_host(fleet.settings[name], python=fleet.logins[name].python) for name in (queue, *candidates)},
+        hosts={name: job_host(fleet.settings[name], python=fleet.logins[name].python) for name in fleet.settings},
+        name=request.name,
+        entry=code.entry,
+        nodes=request.nodes or 0,
+        grace_seconds=settings.number("train_stop_grace"),
+        left_out=code.snapshot.left_out,
+        requirements=requirements.path,
+        requirements_hash=requirements.content_hash,
+        unused_requirements=requirements.unused,
     )
 
 
@@ -138,7 +106,8 @@ def _check(request: Request, spec: Spec) -> None:
         raise InputError("--min-np shrinks a job when it restarts, but --max-restarts is 0", "Allow some restarts.")
     for name in sorted(set(spec.env) & set(spec.secrets)):
         raise InputError(f"{name} is both a variable and a secret", "Keep only the secret.")
-    for name, host in spec.hosts.items():
+    for name in spec.candidates:
+        host = spec.hosts[name]
         if any(mount[1] == host.workspace_mount for mount in spec.mounts):
             raise InputError(f"{host.workspace_mount} is the project folder's place", "Mount that elsewhere.")
         if spec.checkpoints_on(name) is None:
@@ -155,26 +124,3 @@ def read_secrets(names: Iterable[str]) -> dict[str, str]:
         shown = ", ".join(name if name.isupper() else f"{name[:3]}..." for name in missing)
         raise InputError(f"the job's secret {shown} is not in your environment", "Export it, and run again.")
     return {name: os.environ[name] for name in names}
-
-
-def _snapshot(root: Path, settings: Settings, private: Collection[Path]) -> list[Path]:
-    fix = (
-        "List data and checkpoints in .gitignore and keep them in the nodes' project folder, "
-        "or raise train_max_code_mb."
-    )
-    most = settings.number("train_max_code_mb", 1)
-    return packing.select(root, packing.gitignore(root), private, most, fix)
-
-
-def _find_script(root: Path, script: str, files: list[Path], origin: str) -> Path:
-    path = Path(os.path.realpath(root / os.path.expanduser(script)))
-    if not os.path.isfile(path):
-        raise InputError(f"{origin}there is no script {script} in {root}", "Give its path from this folder.")
-    if not path.is_relative_to(root):
-        raise InputError(
-            f"{origin}{path} is outside {root}, the folder that is shipped",
-            "Run train from a folder that holds the script.",
-        )
-    if path not in files:
-        raise InputError(f"{origin}{script} is ignored, so it would not be shipped", "Take it out of .gitignore.")
-    return path

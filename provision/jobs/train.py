@@ -33,6 +33,8 @@ def train(
     draft = specify(request, roster.fleet, cwd)
     submission = Submission(roster, draft, request.image)
     roster.emit(Notice(f"Script: {draft.spec.script} ({draft.why_script})"))
+    if draft.code.snapshot.summary:
+        roster.emit(Notice(draft.code.snapshot.summary))
     if dry_run:
         return submission.dry_run()
     record = submission.record()

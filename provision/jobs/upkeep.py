@@ -25,7 +25,7 @@ def describe(known: Known) -> dict[str, Any]:
         "started": record.attempts[0].started if parts else None,
         "ended": record.ended,
         "exit_code": record.outcome and record.outcome.code,
-        "message": record.outcome.message if record.outcome else why_lost or record.waiting_for,
+        "message": record.outcome.message if record.outcome else why_lost or record.preparing or record.waiting_for,
         "hook_error": record.hook_error,
         "backend": "ssh",
     }

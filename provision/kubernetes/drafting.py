@@ -16,7 +16,9 @@ from provision.cluster.slots import training_nodes
 from provision.errors import GpufabError, InputError
 from provision.inventory.yaml_tree import Node
 from provision.jobs import spec
+from provision.jobs.entry import Code, find_code
 from provision.jobs.request import Request
+from provision.jobs.snapshot import Snapshot
 from provision.kubernetes import images, sizing
 from provision.kubernetes.client import Client, local_user
 from provision.kubernetes.job import CODE, Job
@@ -93,7 +95,7 @@ def draft(request: Request, fleet: Fleet | None, client: Client, cwd: Path, emit
     return job
 
 
-def _code(request: Request, options: Options, fleet: Fleet | None, settings: Settings, cwd: Path) -> spec.Code:
+def _code(request: Request, options: Options, fleet: Fleet | None, settings: Settings, cwd: Path) -> Code:
     if request.kind and request.kind not in KINDS:
         raise InputError(f"{request.kind[:40]!r} is not a kind of workload", f"Use {', '.join(KINDS)}.")
     launcher = request.launcher or settings.text("train_launcher", ("", *LAUNCHERS))
@@ -103,8 +105,8 @@ def _code(request: Request, options: Options, fleet: Fleet | None, settings: Set
         script = request.script or settings.text("train_script")
         if not script:
             raise InputError("with `ship_code: false` there is no bundled example", "Name the image's with --script.")
-        return spec.Code(launcher or "torchrun", script, cwd, (), "in the image")
-    code = spec.find_code(request, launcher, settings, fleet.private_files if fleet else (), cwd)
+        return Code(launcher or "torchrun", script, Snapshot(cwd, ()), "in the image")
+    code = find_code(request, launcher, settings, fleet.private_files if fleet else (), cwd)
     if options.workdir:
         return dataclasses.replace(code, script=f"{CODE}/{code.script}")
     return code
@@ -142,13 +144,14 @@ def _refuse_what_is_lost(request: Request, options: Options, kind: str, launcher
         raise InputError(f"--env {name} would come between the operator and the launcher, which set it", fix)
 
 
-def _pack(code: spec.Code) -> bytes:
-    if not code.files:
+def _pack(code: Code) -> bytes:
+    if not code.snapshot.files:
         return b""
-    parcel = code.pack({})
+    parcel = code.snapshot.pack({})
     if len(parcel) > _MOST_CODE:
+        size = len(parcel) / 1e6
         raise InputError(
-            f"{code.root} packs to {len(parcel) / 1e6:.0f} MB, and Kubernetes takes {_MOST_CODE // 10**6} MB of code",
+            f"{code.snapshot.root} packs to {size:.0f} MB, and Kubernetes takes {_MOST_CODE // 10**6} MB of code",
             "List data in .gitignore and keep it on a volume. Or put the code there too, with `ship_code: false`.",
         )
     return parcel

@@ -33,7 +33,7 @@ _OFFERED = (
     "python3",
 )
 _OFFERED_IN = {
-    "bookworm": (*_OFFERED, "busybox", "cmake", "docker-registry", "g++", "make", "python3-dev"),
+    "bookworm": (*_OFFERED, "busybox", "cmake", "docker-registry", "g++", "make", "ninja-build", "python3-dev"),
     "trixie": (*_OFFERED, "docker-buildx", "docker-cli"),
 }
 _DPKG_OPTIONS = (

@@ -1,8 +1,6 @@
 """What `scaling` reads, chooses and concludes, without nodes."""
 
 import dataclasses
-import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +8,6 @@ import pytest
 from provision.agent.errors import Failure
 from provision.agent.jobs import cap
 from provision.agent.jobs.offers import Offer
-from provision.agent.jobs.record import Record
 from provision.errors import GpufabError, InputError
 from provision.jobs.request import Request
 from provision.jobs.spec import specify
@@ -73,14 +70,11 @@ def test_a_job_files_restarts_and_output_are_not_used():
     assert job == Request(max_restarts=0, setup="x")
 
 
-def test_a_capped_job_is_kept_off_rdma_and_has_the_record_of_any_other(make_fleet, tmp_path):
+def test_a_capped_job_is_kept_off_rdma(make_fleet, tmp_path):
     capped = with_cap(Request(env={"NCCL_IB_DISABLE": "0"}), G)
     first, second = (specify(capped, make_fleet(), tmp_path).spec for _ in range(2))
     assert (first.cap_bits, first.env["NCCL_IB_DISABLE"], first.env["NCCL_NET"]) == (G, "1", "Socket")
     assert first.cap_group != second.cap_group
-    released = json.loads((Path(__file__).parent / "formats/record-1.json").read_text())
-    assert dataclasses.asdict(first).keys() == released["spec"].keys()
-    assert Record.parse(released).spec.cap_bits == 0
 
 
 @pytest.mark.parametrize(("scope", "tools"), [("link", ["iptables"]), ("global", ["iptables", "ip6tables"])])

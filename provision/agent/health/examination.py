@@ -14,7 +14,7 @@ from typing import Any, Mapping, Sequence
 
 from .. import disk, docker, facts, gpus, loader, paths, process, storage
 from ..errors import Failure
-from ..jobs import outputs, plan
+from ..jobs import outputs, plan, users
 from ..jobs.launchers.base import Launch
 from ..jobs.spec import Host
 from ..sources import network
@@ -35,7 +35,7 @@ class Examination:
 
     def meet(self, user: str) -> dict[str, Any]:
         self._facts = facts.gather(self._ssh_connection)
-        return {"facts": self._facts, "account": outputs.account(user), "ports": facts.listening_ports()}
+        return {"facts": self._facts, "account": users.account(user), "ports": facts.listening_ports()}
 
     def clock(self) -> float:
         return time.time()
@@ -97,7 +97,7 @@ class Examination:
         os.makedirs(paths.RUNTIME, 0o700, exist_ok=True)
         home = tempfile.mkdtemp(prefix="doctor-", dir=paths.RUNTIME)
         self._container.callback(shutil.rmtree, home, ignore_errors=True)
-        ids, sources = outputs.required_account(host.user), loader.sources()
+        ids, sources = users.required_account(host.user), loader.sources()
         program = {
             f"code/health/{name}.py": sources[f"{__package__}.{name}".replace(".__init__", "")][1] for name in _PROGRAM
         }

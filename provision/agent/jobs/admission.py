@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any, Mapping, Sequence
 
@@ -64,6 +65,13 @@ class Admission:
         *ahead, own = replies[spec.queue]
         self._record.ticket = own["number"]
         return [one for one in ahead if set(one["nodes"]) & set(spec.candidates)]
+
+    def renew(self) -> None:
+        """Keep the claims and the ticket that the job has."""
+        self._crew.ask(self.holding, "hold", lambda _: self._about)
+        if self._record.ticket:
+            with contextlib.suppress(Shortage):
+                self._stand_in_line()
 
     def leave_line(self) -> None:
         if self._record.ticket:

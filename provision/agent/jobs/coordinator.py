@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import random
+import threading
 import time
 import traceback
-from typing import Any, Mapping, NoReturn, Sequence
+from concurrent.futures import Future
+from typing import Any, Callable, Mapping, NoReturn, Sequence, TypeVar
 
 from .. import disk, paths
 from ..errors import Failure
-from . import hook, inquiry, staging, store, units
+from . import environments, hook, inquiry, staging, store, units
 from .admission import Admission, NoQuorum
 from .attempt import Supervision
 from .crew import Crew, Silent, Superseded
@@ -19,6 +21,9 @@ from .placement import Share, Shortage
 from .plan import NodePlan, make_plan
 from .record import Attempt, Outcome, Record
 
+T = TypeVar("T")
+
+_HOLD_SECONDS = 10
 _RACE_SECONDS = 3  # for a job that does not wait: a rival's claims may be about to fall through
 _BRIEF_PATIENCE = 30
 _ROUND_SECONDS = 300
@@ -102,6 +107,9 @@ class Coordinator:
                 self._require_quorum()
                 if record.lead not in (share.node.name for share in shares):
                     self._hand_over([share.node.name for share in shares], is_new=not patience)
+                if self._install_requirements([share.node.name for share in shares]):
+                    began = time.monotonic()
+                    continue  # other jobs may have started meanwhile
                 plans = make_plan(spec, len(record.attempts) + 1, shares)
                 if admission.claim(plans):
                     return plans
@@ -112,6 +120,44 @@ class Coordinator:
                 if spec.wait or patience:
                     self._wait(shortage.cause, queues)
                 time.sleep(min(0.5 + waited / 60, 5, spec.ticket_seconds / 5) * random.uniform(0.8, 1.2))
+
+    def _install_requirements(self, nodes: Sequence[str]) -> bool:
+        """False if all these nodes have the job's environment already."""
+        lacking = environments.lacking(self._crew.ask, self._spec, nodes)
+        if not lacking:
+            return False
+        self._record.preparing = f"installing {self._spec.requirements} on {', '.join(lacking)}"
+        self._publish(with_code=lacking)
+        errors = self._patiently(lambda crew: environments.install(crew.ask, self._spec, lacking))
+        self._record.preparing = ""
+        self._admission.shun(errors)
+        return True
+
+    def _patiently(self, work: Callable[[Crew], T]) -> T:
+        """Do slow work over channels of its own, while the job keeps its claims and its ticket, and can be stopped."""
+        crew = Crew(self._spec, self._here)
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(work(crew))
+            except Exception as error:
+                result.set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        renewed = time.monotonic()
+        try:
+            while not result.done():
+                thread.join(0.1)
+                if self._stop_request():
+                    raise _Stopped
+                if time.monotonic() - renewed > min(_HOLD_SECONDS, self._spec.ticket_seconds / 5):
+                    self._admission.renew()
+                    renewed = time.monotonic()
+            return result.result()
+        finally:
+            crew.close()
 
     def _defeat(self, shortage: Shortage, patience: int) -> Exception:
         if not self._record.attempts:
@@ -209,7 +255,7 @@ class Coordinator:
         self._admission.release(self._admission.holding)
         if record.sharers and outcome.state == "succeeded":
             inquiry.unmark(self._crew.ask, self._spec, self._here)
-        record.outcome, record.ended, record.waiting_for = outcome, time.time(), ""
+        record.outcome, record.ended, record.waiting_for, record.preparing = outcome, time.time(), "", ""
         self._publish()
         record.hook_error = hook.run(record, record.lead, outcome, self._brief["secrets"])
         if record.hook_error:

@@ -21,6 +21,8 @@ _TURNED_AWAY = re.compile("kex_exchange|reset by peer|Connection closed")  # by 
 _REST_SECONDS = 20  # a node that gave no answer is not asked again so soon: each try costs a time-out
 # Heartbeats show only that the agent lives. It may be stuck for good, as on a mount whose server has died.
 _REQUEST_SECONDS, _STAGE_SECONDS = 150, 900
+# These take as long as their data needs, and watch for a stall themselves.
+_UNLIMITED_STEPS = ("environments.", "outputs.")
 _CHUNK = 256 * 1024
 
 
@@ -30,6 +32,12 @@ class Silent(Failure):
 
 class Superseded(Exception):
     """A node has seen a higher term. This coordinator must do nothing more."""
+
+
+def _time_limit(step: str) -> float:
+    if step.startswith(_UNLIMITED_STEPS):
+        return float("inf")
+    return _STAGE_SECONDS if step == "stage" else _REQUEST_SECONDS
 
 
 class Peer:
@@ -85,12 +93,14 @@ class Peer:
 
     def _exchange(self, line: channel.Channel, request: dict[str, Any]) -> Any:
         line.write(wire.message_frame(request))
-        began, most = time.monotonic(), _STAGE_SECONDS if request["arguments"]["step"] == "stage" else _REQUEST_SECONDS
+        began, most = time.monotonic(), _time_limit(request["arguments"]["step"])
         while True:
             message = line.read_frame()
             if not message and time.monotonic() - began > most:
                 self._hang_up()
                 raise Silent(f"it has not finished a request in {most} s", "Look for a hung mount there.")
+            if not message:  # an agent takes a coordinator that has been silent for long to be gone
+                line.write(wire.message_frame({}))
             if "need" in message:
                 with open(store.archive(self._job), "rb") as file:
                     while chunk := file.read(_CHUNK):
@@ -109,8 +119,11 @@ class Crew:
         self._here = here
         self._peers: dict[str, Peer] = {}
         self._resting: dict[str, tuple[float, Failure]] = {}
+        self._is_closed = False
 
     def peer(self, name: str) -> Peer:
+        if self._is_closed:
+            raise Silent("its channel was closed")
         if name not in self._peers:
             argv = channel.to_here() if name == self._here else channel.to_node(name, self._spec.hosts[name].python)
             self._peers[name] = Peer(argv, self._spec.id, max(self._spec.lease_seconds / 4, 10))
@@ -127,6 +140,11 @@ class Crew:
         for name in list(names):
             with contextlib.suppress(KeyError):
                 self._peers.pop(name).close()
+
+    def close(self) -> None:
+        """Also from another thread, to end its requests and refuse later ones."""
+        self._is_closed = True
+        self.hang_up(self._peers)
 
     def keep_only(self, names: Iterable[str]) -> None:
         self.hang_up(self._peers.keys() - {*names, self._here})

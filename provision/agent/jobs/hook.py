@@ -12,7 +12,7 @@ from typing import Mapping
 
 from .. import paths
 from ..sources import network
-from . import outputs, store
+from . import store, users
 from .crew import Crew
 from .record import Outcome, Record
 
@@ -25,7 +25,7 @@ def run(record: Record, node: str, outcome: Outcome, secrets: Mapping[str, str])
     if not spec.on_end:
         return ""
     user = spec.hosts[node].user
-    ids = outputs.account(user)
+    ids = users.account(user)
     if not ids:
         return f"{node} has no user {user}"
     env = {"PATH": os.environ["PATH"], "HOME": pwd.getpwnam(user).pw_dir, "USER": user}

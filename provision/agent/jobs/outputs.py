@@ -4,51 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pwd
 import stat
 import time
-from typing import Any, Iterator
+from typing import Iterator
 
 from .. import disk
 from ..errors import Failure
+from .users import acting_as, required_account
 
 _CHUNK = 256 * 1024
 
 
-def account(user: str) -> dict[str, Any] | None:
-    try:
-        entry = pwd.getpwnam(user)
-    except KeyError:
-        return None
-    return {"uid": entry.pw_uid, "gid": entry.pw_gid, "groups": os.getgrouplist(user, entry.pw_gid)}
-
-
-def required_account(user: str) -> dict[str, Any]:
-    ids = account(user)
-    if ids is None:
-        raise Failure(f"it has no user {user}", "Add the account there, with the same uid as on other nodes.")
-    return ids
-
-
-@contextlib.contextmanager
-def _acting_as(user: str) -> Iterator[None]:
-    ids, groups = required_account(user), os.getgroups()
-    try:
-        os.setgroups(ids["groups"])
-        os.setegid(ids["gid"])
-        os.seteuid(ids["uid"])
-        yield
-    finally:
-        os.seteuid(0)
-        os.setegid(0)
-        os.setgroups(groups)
-
-
 def make(path: str, user: str) -> None:
     """Where the user may not make the folder, root makes it for them."""
-    with contextlib.suppress(PermissionError), _acting_as(user):
+    with contextlib.suppress(PermissionError), acting_as(user):
         os.makedirs(path, exist_ok=True)
-    with _acting_as(user):
+    with acting_as(user):
         exists = os.path.isdir(path)
     if not exists:
         with contextlib.suppress(PermissionError, FileExistsError):
@@ -58,7 +29,7 @@ def make(path: str, user: str) -> None:
     # On shared storage, another node may have made it this instant, and be about to hand it over.
     deadline = time.monotonic() + 2
     while time.monotonic() < deadline:
-        with _acting_as(user):
+        with acting_as(user):
             if os.access(path, os.W_OK, effective_ids=True):
                 return
         time.sleep(0.1)
@@ -68,7 +39,7 @@ def make(path: str, user: str) -> None:
 def mark(path: str, user: str, present: bool) -> None:
     if present:
         make(os.path.dirname(path), user)
-    with _acting_as(user):
+    with acting_as(user):
         if present:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o644))
         else:
@@ -77,16 +48,16 @@ def mark(path: str, user: str, present: bool) -> None:
 
 def discard(folder: str, user: str) -> None:
     """A folder that holds only a mark."""
-    with contextlib.suppress(OSError), _acting_as(user):
+    with contextlib.suppress(OSError), acting_as(user):
         disk.remove(f"{folder}/mark")
     with contextlib.suppress(OSError):
         os.rmdir(folder)
-    with contextlib.suppress(OSError), _acting_as(user):
+    with contextlib.suppress(OSError), acting_as(user):
         os.rmdir(folder)
 
 
 def sees(path: str, user: str) -> bool:
-    with _acting_as(user):
+    with acting_as(user):
         for folder in (os.path.dirname(os.path.dirname(path)), os.path.dirname(path)):
             with contextlib.suppress(OSError):
                 os.close(os.open(folder, os.O_RDONLY))  # NFS then forgets what it has cached of the folder
@@ -101,7 +72,7 @@ def listing(root: str, user: str) -> dict[str, list[int]]:
             raise error
 
     files = {}
-    with _acting_as(user):
+    with acting_as(user):
         for folder, _, names in os.walk(root, onerror=unless_gone):
             for path in (os.path.join(folder, name) for name in names):
                 with contextlib.suppress(FileNotFoundError):
@@ -112,7 +83,7 @@ def listing(root: str, user: str) -> dict[str, list[int]]:
 
 
 def content(path: str, user: str) -> Iterator[bytes]:
-    with _acting_as(user):
+    with acting_as(user):
         file = open(path, "rb")  # noqa: SIM115
     with file:
         yield from iter(lambda: file.read(_CHUNK), b"")

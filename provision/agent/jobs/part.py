@@ -11,7 +11,7 @@ from typing import Any, Mapping
 from .. import disk, paths, process
 from ..errors import Failure
 from ..sources import network
-from . import claims, outputs, store
+from . import caches, claims, store, users
 from .keeper import ENDED, IDLE_SECONDS
 
 
@@ -20,12 +20,13 @@ def stage(job: str, what: Mapping[str, Any], files: Mapping[str, str], user: str
     runtime = paths.running_job(job)
     if not claims.of(job):
         raise Failure("the job's claim on it has lapsed")
-    ids = outputs.required_account(user)
+    ids = users.required_account(user)
     # Once for each keeper: after a power cut, files that were never flushed may be empty.
     if not os.path.exists(f"{runtime}/stage.json"):
         _unpack(job, ids)
     shutil.rmtree(f"{runtime}/run", ignore_errors=True)
-    for folder in (what["logs"], f"{runtime}/run", f"{runtime}/key"):
+    caches.make(user)
+    for folder in (what["logs"], f"{paths.job(job)}/kit", f"{runtime}/run", f"{runtime}/key"):
         os.makedirs(folder, 0o700, exist_ok=True)
         os.chown(folder, ids["uid"], ids["gid"])
     # Not in the container's description, which is in the job's record and shows in `ps`.
@@ -40,8 +41,10 @@ def _unpack(job: str, ids: Mapping[str, Any]) -> None:
     """Over what an earlier attempt left, since it may have written to relative paths."""
     home = paths.job(job)
     os.makedirs(f"{home}/code", exist_ok=True)
-    process.run(["tar", "-xzf", store.archive(job), "--no-same-owner", "-C", home], 600).must("unpacking the code")
-    process.run(["chown", "-hR", f"{ids['uid']}:{ids['gid']}", f"{home}/code", f"{home}/kit"], 600).must("chown")
+    process.run(["tar", "-xzf", store.archive(job), "--no-same-owner", "-C", home, "code"], 600).must(
+        "unpacking the code"
+    )
+    process.run(["chown", "-hR", f"{ids['uid']}:{ids['gid']}", f"{home}/code"], 600).must("chown")
 
 
 def hold(job: str) -> None:

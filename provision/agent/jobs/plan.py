@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from .. import paths
 from ..docker import JOB_LABEL
 from ..kinds.containers import Container
-from . import container
+from . import caches, container, environments
 from .launchers import LAUNCHERS
 from .launchers.base import Launch, Placed
 from .placement import Share, free_ports
@@ -48,7 +48,8 @@ def container_name(job: str) -> str:
 
 def setup_script(spec: Spec) -> str:
     """What each container runs before its launcher. Ranks inherit the variables that it leaves."""
-    lines = [*(f"export {name}={shlex.quote(value)}" for name, value in spec.env.items()), spec.setup]
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in spec.env.items()]
+    lines = [*caches.shell_lines(), *exports, *environments.shell_lines(spec), spec.setup]
     return "\n".join(filter(None, lines))
 
 
@@ -88,7 +89,7 @@ def _docker_run(spec: Spec, attempt: int, share: Share, launch: Launch) -> list[
         facts=node.facts,
         user=user_line(spec.owner, {**node.account, "groups": groups}),
         gpus=share.gpus,
-        mounts=spec.mounts,
+        mounts=[*caches.mounts(node.host), *environments.mounts(spec, node.host), *spec.mounts],
         options=[f"--label={JOB_LABEL}={spec.id}"],
     ).argv(node.gpu_access)
 

@@ -12,7 +12,7 @@ from .. import disk, docker, facts, gpus, images, paths, storage
 from ..errors import Failure
 from ..link import Link
 from ..state import State
-from . import claims, logs, outputs, part, store, tickets, units
+from . import claims, logs, outputs, part, store, tickets, units, users
 
 _WATCH_SECONDS = 1
 
@@ -37,7 +37,7 @@ class Requests:
             "drain": claims.drain(),
             "ports": facts.listening_ports(),
             "images": images.known(),
-            "account": outputs.account(user),
+            "account": users.account(user),
             "missing": [path for path in mounts if not os.path.exists(path)],
         }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from typing import Any, Mapping, Sequence
 
-from .. import disk, paths, process
+from .. import disk, loader, paths, process
 from ..errors import Failure
 from .crew import Crew
 from .launchers import LAUNCHERS
@@ -19,6 +19,7 @@ def stage(crew: Crew, record: Record, plans: Sequence[NodePlan], secrets: Mappin
     spec, number = record.spec, len(record.attempts)
     home, runtime = paths.job(spec.id), paths.running_job(spec.id)
     common = {
+        **{f"{home}/kit/{name}": text for name, text in loader.kit().items()},
         f"{home}/kit/setup.sh": f":\n{_cap_group_entry(spec)}{setup_script(spec)}\n",
         f"{runtime}/key/secrets.json": disk.record_text({"secrets": secrets}),
     }

@@ -1,0 +1,8 @@
+"""The advice for a job that failed for want of a file that the snapshot left out."""
+
+from provision.agent.jobs.spec import Spec
+from provision.doctor.findings import Finding
+
+
+def refine(finding: Finding, spec: Spec) -> Finding:
+    return finding
