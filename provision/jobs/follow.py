@@ -54,6 +54,7 @@ class Follower:
         self._announced = self._skipped = after
         self._waiting: Waiting | None = None
         self._preparing = ""
+        self._told = 0  # the serial of the latest message that was passed on
         self._doubted: float | None = None
         self._is_cut_off = False
 
@@ -105,6 +106,10 @@ class Follower:
             self._announced = attempt.number
             for event in announce(record, attempt.number):
                 self._emit(event)
+        for message in record.messages:
+            if message.serial > self._told and message.attempt > self._skipped:
+                self._told = message.serial
+                self._emit(Notice(message.text, message.warning))
         waiting = Waiting(record.spec.id, record.ticket, record.waiting_for)
         if record.waiting_for and waiting != self._waiting:
             self._emit(waiting)
@@ -247,6 +252,9 @@ def replay(roster: Roster, record: Record, ranks: Collection[int]) -> None:
     for attempt in record.attempts:
         for event in announce(record, attempt.number):
             roster.emit(event)
+        for message in record.messages:
+            if message.attempt == attempt.number:
+                roster.emit(Notice(message.text, message.warning))
         for name in (name for name in attempt.nodes if name not in roster.silent):
             is_behind = True
             while is_behind:

@@ -83,7 +83,9 @@ def _docker_run(spec: Spec, attempt: int, share: Share, launch: Launch) -> list[
     return job_container(
         container_name(spec.id),
         spec.image,
-        Folders(f"{home}/kit", f"{runtime}/key", f"{home}/code", f"{home}/logs/{attempt}", f"{runtime}/run"),
+        Folders(
+            f"{home}/kit", f"{runtime}/key", spec.workdir_on(node.name), f"{home}/logs/{attempt}", f"{runtime}/run"
+        ),
         launch,
         host=node.host,
         facts=node.facts,

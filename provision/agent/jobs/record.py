@@ -10,6 +10,7 @@ from .spec import Spec
 
 # A number, and a random word that settles ties. A node that has seen one term refuses all lower ones.
 Term = Tuple[int, str]
+_KEPT_MESSAGES = 40
 LEASE_MARGIN = 1.5  # seconds for a keeper to notice that its lease is over, and for its ranks to die
 
 
@@ -48,6 +49,16 @@ class Attempt:
         return [part.node for part in self.parts]
 
 
+@dataclass(frozen=True)
+class Message:
+    """Something that those who follow the job should know."""
+
+    serial: int
+    attempt: int
+    text: str
+    warning: bool
+
+
 @dataclass
 class Record:
     spec: Spec
@@ -65,6 +76,7 @@ class Record:
     ended: float | None = None
     hook_error: str = ""
     preparing: str = ""  # slow work that comes before the next attempt, in words
+    messages: list[Message] = field(default_factory=list)  # the latest few
     original: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False, metadata={"stored": False})
 
     @classmethod
@@ -76,8 +88,20 @@ class Record:
             stored.load(Attempt, one, parts=[stored.load(Part, part) for part in one["parts"]], outcome=outcome(one))
             for one in raw["attempts"]
         ]
-        spec, term = Spec.parse(raw["spec"]), tuple(raw["term"])
-        return stored.load(cls, raw, spec=spec, term=term, attempts=attempts, outcome=outcome(raw), original=raw)
+        return stored.load(
+            cls,
+            raw,
+            spec=Spec.parse(raw["spec"]),
+            term=tuple(raw["term"]),
+            attempts=attempts,
+            outcome=outcome(raw),
+            messages=[stored.load(Message, one) for one in raw.get("messages", ())],
+            original=raw,
+        )
+
+    def tell(self, text: str, warning: bool = False) -> None:
+        serial = self.messages[-1].serial + 1 if self.messages else 1
+        self.messages = [*self.messages[-_KEPT_MESSAGES:], Message(serial, len(self.attempts), text, warning)]
 
     def raw(self) -> dict[str, Any]:
         return dict(stored.dump(self, self.original))

@@ -12,7 +12,7 @@ from .. import disk, docker, facts, gpus, images, paths, storage
 from ..errors import Failure
 from ..link import Link
 from ..state import State
-from . import claims, logs, outputs, part, store, tickets, units, users
+from . import claims, logs, outputs, part, polling, store, tickets, units, users
 
 _WATCH_SECONDS = 1
 
@@ -72,18 +72,18 @@ class Requests:
     def claim(self, claim: Mapping[str, Any], slots: int, container: str) -> bool:
         with self._under(claim["job"], claim["term"]):
             granted = claims.take(claim, slots, container)
-            part.hold(claim["job"])
+            polling.hold(claim["job"])
         return granted
 
     def keep(self, record: Mapping[str, Any], with_code: bool) -> None:
         job = record["spec"]["id"]
         if with_code and not os.path.exists(store.archive(job)):  # first, so that no record lacks its code
             with self._under(job, record["term"]):
-                part.hold(job)
+                polling.hold(job)
             store.receive_archive(job, self._link.download("code"))
         with store.turn(job):
             store.keep(record)
-            part.hold(job)
+            polling.hold(job)
             if record["outcome"]:
                 disk.remove(_vouch_file(job))
 
@@ -95,11 +95,11 @@ class Requests:
 
     def poll(self, job: str, term: list[Any], **arguments: Any) -> dict[str, Any]:
         with self._under(job, term):
-            return part.poll(job, **arguments)
+            return polling.poll(job, **arguments)
 
     def hold(self, job: str, term: list[Any]) -> None:
         with self._under(job, term):
-            part.hold(job)
+            polling.hold(job)
 
     def vouch(self, job: str, term: list[Any], seconds: float) -> None:
         """As a witness: no higher term has been here."""

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
+from .. import paths
 from . import stored
 
 SCRIPT, MODULE, COMMAND = "script", "module", "command"  # the values of Spec.entry
@@ -84,6 +85,10 @@ class Spec:
 
     def outputs_on(self, node: str) -> str:
         return f"{self.hosts[node].workspace_dir}/outputs/{self.output}"
+
+    def workdir_on(self, node: str) -> str:
+        """What the job's containers there have as their working directory."""
+        return f"{paths.job(self.id)}/code"
 
     def checkpoints_on(self, node: str) -> str | None:
         """None if the folder is in no mount, and so would go with the container."""
