@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -23,7 +24,7 @@ def image(context: click.Context) -> int | None:
     return None if context.invoked_subcommand else context.invoke(list_images)
 
 
-def _publish(invocation: Invocation, source: str, name: str, refresh: bool) -> int:
+def _publish(invocation: Invocation, source: str, name: str, refresh: bool, include: Sequence[str] = ()) -> int:
     from provision.engine.bootstrap import Options
     from provision.engine.sources import check_name
     from provision.errors import InputError
@@ -33,7 +34,9 @@ def _publish(invocation: Invocation, source: str, name: str, refresh: bool) -> i
             "the name train belongs to the inventory's train_image, and the next bootstrap would put that back",
             "Give another --name, or set train_image and run bootstrap.",
         )
-    options = Options(roles=["image"], image_name=check_name(name), image_source=source, refresh_image=refresh)
+    options = Options(
+        roles=["image"], image_name=check_name(name), image_source=source, image_include=include, refresh_image=refresh
+    )
 
     def next_step(summary: Summary) -> str:
         if source:
@@ -52,19 +55,20 @@ def _name_of(text: str) -> str:
 @click.argument("folder", required=False)
 @_name_option
 @click.option("--no-cache", is_flag=True, help="Run every step of FOLDER's Dockerfile again.")
+@click.option("--include", metavar="PATTERN", multiple=True, help="Send files that FOLDER's context leaves out.")
 @json_option
 @connects
-def build(invocation: Invocation, folder: str | None, name: str | None, no_cache: bool) -> int:
+def build(invocation: Invocation, folder: str | None, name: str | None, no_cache: bool, include: Sequence[str]) -> int:
     """Build FOLDER on the registry's node, and bring the image to every node.
 
     Without FOLDER: build or fetch the inventory's own training image afresh.
     """
     if folder is None:
-        if name:
-            raise click.UsageError("--name goes with a FOLDER.")
+        if name or include:
+            raise click.UsageError(f"{'--name' if name else '--include'} goes with a FOLDER.")
         return _publish(invocation, "", "train", refresh=True)
     path = Path(os.path.realpath(folder))
-    return _publish(invocation, f"build:{path}", name or _name_of(path.name), no_cache)
+    return _publish(invocation, f"build:{path}", name or _name_of(path.name), no_cache, include)
 
 
 @image.command()

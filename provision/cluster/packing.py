@@ -1,4 +1,4 @@
-"""Choosing and packing the files of a code snapshot or a build context."""
+"""Reading ignore files, and packing a code snapshot or a build context."""
 
 import gzip
 import hashlib
@@ -8,19 +8,12 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
 from provision.errors import InputError
 
-_PRIVATE_NAME = re.compile(
-    r"\.git|\.ssh|\.vagrant|group_vars|host_vars|inventory\.(ya?ml|ini)|.*\.known_hosts|.*\.gpufab|.*kubeconfig|\.kube"
-)
-_PRIVATE_KEY = re.compile(rb"^-----BEGIN [A-Z ]*PRIVATE KEY|\APuTTY-User-Key-File|^\s+client-key-data: ", re.MULTILINE)
-_INVENTORY = re.compile(rb"^[^#\n]*\bansible_\w*(host|pass|password)\s*[:=]", re.MULTILINE)
-_SNIFFED_SUFFIXES = {"", ".yml", ".yaml", ".ini", ".pem", ".key", ".ppk"}
 _CHUNK = 256 * 1024
 
 Ignores = Callable[[Path], bool]
@@ -72,19 +65,34 @@ def gitignore(root: Path) -> Ignores:
     return ignores
 
 
+def _dockerignore_lines(root: Path) -> list[str]:
+    file = root / ".dockerignore"
+    lines = map(str.strip, file.read_text("utf-8-sig", "replace").splitlines() if file.is_file() else ())
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def _docker_pattern(line: str) -> str:
+    return os.path.normpath(line.removeprefix("!").strip()).lstrip("/")
+
+
+def dockerignore_exceptions(root: Path) -> list[str]:
+    """The files that .dockerignore asks for by their exact paths, with lines such as !certs/server.key."""
+    ignores = dockerignore(root)
+    names = [_docker_pattern(line) for line in _dockerignore_lines(root) if line.startswith("!")]
+    names = [name for name in names if not name.startswith("../") and not (root / name).is_symlink()]
+    return [name for name in names if (root / name).is_file() and not ignores(root / name)]
+
+
 def dockerignore(root: Path) -> Ignores:
     """Docker's rules: patterns start at the root, and an exception can reach into an ignored folder."""
     import pathspec  # late, as most runs build nothing
 
-    file = root / ".dockerignore"
     rules = []
-    for line in map(str.strip, file.read_text("utf-8-sig", "replace").splitlines() if file.is_file() else ()):
-        if line and not line.startswith("#"):
-            pattern = os.path.normpath(line.removeprefix("!").strip()).lstrip("/")
-            try:
-                rules.append((line.startswith("!"), pathspec.GitIgnoreSpec.from_lines([f"/{pattern}"])))
-            except (ValueError, re.error):
-                raise InputError(f"{file}: {line!r} is not a pattern", "Mend that line.") from None
+    for line in _dockerignore_lines(root):
+        try:
+            rules.append((line.startswith("!"), pathspec.GitIgnoreSpec.from_lines([f"/{_docker_pattern(line)}"])))
+        except (ValueError, re.error):
+            raise InputError(f"{root / '.dockerignore'}: {line!r} is not a pattern", "Fix that line.") from None
     has_exceptions = any(keep for keep, _ in rules)
 
     def ignores(path: Path) -> bool:
@@ -94,43 +102,6 @@ def dockerignore(root: Path) -> Ignores:
         return next((not keep for keep, spec in reversed(rules) if spec.match_file(name)), False)
 
     return ignores
-
-
-def _is_private(path: Path, private: Collection[Path]) -> bool:
-    if _PRIVATE_NAME.fullmatch(path.name) or path in private:
-        return True
-    if path.suffix not in _SNIFFED_SUFFIXES or path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(16384)
-    return bool(_PRIVATE_KEY.search(start) or _INVENTORY.search(start))
-
-
-def select(root: Path, ignores: Ignores, private: Collection[Path], most_mb: int, fix: str) -> list[Path]:
-    """What to ship of the resolved folder `root`. Inventories, their vars and private keys never are."""
-    chosen = []
-    sizes: Counter[str] = Counter()
-    total = 0
-
-    def walk(folder: Path) -> Iterator[Path]:
-        for path in sorted(folder.iterdir()):
-            is_plain = path.is_symlink() or path.is_dir() or path.is_file()
-            if is_plain and not ignores(path) and not _is_private(path, private):
-                yield path
-                yield from walk(path) if _is_folder(path) else ()
-
-    try:
-        for path in walk(root):
-            chosen.append(path)
-            size = path.lstat().st_size
-            sizes[path.relative_to(root).parts[0]] += size
-            total += size
-            if total > most_mb * 1e6:  # at once: the folder may hold a data set of millions of files
-                largest = ", ".join(f"{name} ({size / 1e6:.0f} MB)" for name, size in sizes.most_common(3))
-                raise InputError(f"{root} holds more than the {most_mb} MB that can be shipped: {largest}", fix)
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}", fix) from None
-    return chosen
 
 
 def pack(members: Mapping[str, Path], into: IO[bytes]) -> None:
@@ -151,11 +122,11 @@ def chunks(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_CHUNK), b"")
 
 
-def content_hash(root: Path, paths: Sequence[Path]) -> str:
+def content_hash(members: Mapping[str, Path]) -> str:
     """The same for the same files on any machine, whatever their times, owners and umask."""
     digest = hashlib.sha256()
-    for path in paths:
-        digest.update(os.fsencode(path.relative_to(root)) + b"\0")
+    for name, path in members.items():
+        digest.update(os.fsencode(name) + b"\0")
         if path.is_symlink():
             digest.update(os.fsencode(path.readlink()))
         elif path.is_file():

@@ -38,6 +38,7 @@ class Options:
     force: bool = False
     image_name: str = "train"
     image_source: str = ""
+    image_include: Sequence[str] = ()  # patterns of --include, for a build context
     refresh_image: bool = False
     remove: str = ""  # a node whose keys are to be revoked
     readmit: str = ""  # a removed node to take back
@@ -49,7 +50,7 @@ def bootstrap(inventory: Inventory, access: Access, options: Options, emit: Emit
     library = Library(inventory.path.parent)
     emit = put_off = deferrals.Deferrals(emit)
     with Fleet(inventory, library.defaults()) as fleet:
-        cluster = describe(fleet, options)
+        cluster = describe(fleet, options, emit)
         trainers = training_nodes(fleet)
         roles = choose_roles(library, fleet, cluster, options)
         files = files_to_read(library, cluster)
@@ -98,7 +99,7 @@ def carry_out(
     visit.on_each(active, lambda name: NodeRunner(run, active[name], roles[name]).run())
 
 
-def describe(fleet: Fleet, options: Options) -> Cluster:
+def describe(fleet: Fleet, options: Options, emit: Emit = lambda _: None) -> Cluster:
     """The cluster as the inventory alone gives it."""
     selected = {host.name for host in fleet.inventory.select(options.limit)}
     nodes = {}
@@ -114,10 +115,11 @@ def describe(fleet: Fleet, options: Options) -> Cluster:
         raise InputError(f"{registry} has the registry", "Set registry_node to another host, and run this again.")
     if registry not in nodes:
         raise fleet.first.error("registry_node", f"is {registry!r}", "Name a host of this inventory.")
+    bundle = Bundle(options.bundle) if options.bundle else None
     return Cluster(
         tuple(nodes.values()),
         nodes[registry],
-        ImageSources(fleet.first.local_path, fleet.private_files, Bundle(options.bundle) if options.bundle else None),
+        ImageSources(fleet.first.local_path, fleet.private_files, bundle, options.image_include, emit),
         options.image_name,
         options.image_source,
         uuid.uuid4().hex if options.refresh_image else "",

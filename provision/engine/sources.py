@@ -7,20 +7,23 @@ import re
 import tarfile
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from provision import shipped
 from provision.agent.kinds.base import fingerprint
 from provision.cluster import packing
+from provision.cluster.events import Emit, Notice
 from provision.cluster.references import PART, is_reference
+from provision.cluster.selection import Reason, listed, select
 from provision.engine.bundle_file import Bundle
 from provision.errors import InputError
 
 _ONLY_FOR_DOCKER = (b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # the agent itself reads gzip
 _COMPRESSED = (b"\x1f\x8b", *_ONLY_FOR_DOCKER)
 _MAX_CONTEXT_MB = 2000
+_MOST_SHOWN = 20
 _FORMS = "Use an image reference such as horovod/horovod:0.28.1, docker-archive:PATH, or build:DIR."
 _WHERE = "Correct the path. It is on this machine, and counts from the inventory's folder."
 _BUNDLE_AGAIN = "Make the bundle again from this inventory, and from these nodes' facts (docs/offline.md)."
@@ -40,11 +43,20 @@ class ImageSources:
     A fingerprint follows content, not times or paths, so a second operator's copy changes nothing.
     """
 
-    def __init__(self, locate: Callable[[str], Path], private: Collection[Path], bundle: Bundle | None = None) -> None:
+    def __init__(
+        self,
+        locate: Callable[[str], Path],
+        private: Collection[Path],
+        bundle: Bundle | None = None,
+        include: Sequence[str] = (),
+        emit: Emit = lambda _: None,
+    ) -> None:
         self.uploads: dict[str, Callable[[], Iterable[bytes]]] = dict(bundle.uploads) if bundle else {}
         self.bundle = bundle
         self._locate = locate
         self._private = private
+        self._include = include
+        self._emit = emit
         self._lock = threading.Lock()
         self._known: dict[str, Source] = {}
 
@@ -65,7 +77,7 @@ class ImageSources:
         """trainer/'s Dockerfile. The examples stay out of the context, so that editing one builds nothing."""
         files = [shipped.TRAINER / "Dockerfile", *sorted(shipped.TRAINER.glob("*.sh"))]
         if not self.bundle:
-            return self._build(title, shipped.TRAINER, files, build_args)
+            return self._build(title, {path.name: path for path in files}, build_args)
         bundled = self._bundled(title)
         # Not the whole fingerprint, which also changes with gpufab's own release.
         if self.bundle.build_marks[title] != fingerprint(dict(build_args)):
@@ -101,12 +113,19 @@ class ImageSources:
             root = Path(os.path.realpath(self._locate(rest)))
             if not (root / "Dockerfile").is_file():
                 raise InputError(f"there is no Dockerfile in {root}", _WHERE)
-            fix = "List what the build does not need in .dockerignore."
-            files = packing.select(root, packing.dockerignore(root), self._private, _MAX_CONTEXT_MB, fix)
-            return self._build(text, root, files, build_args)
+            return self._build(text, self._context(root), build_args)
         if not is_reference(text):
             raise InputError(f"{text!r} is not an image", _FORMS)
         return {"form": "reference", "text": text, "title": text, "fingerprint": fingerprint(text)}
+
+    def _context(self, root: Path) -> Mapping[str, Path]:
+        fix = "List what the build does not need in .dockerignore."
+        include = [*self._include, *(f"./{name}" for name in packing.dockerignore_exceptions(root))]
+        selection = select(root, packing.dockerignore(root), self._private, _MAX_CONTEXT_MB, fix, include)
+        if credentials := listed(selection.left_out, Reason.CREDENTIAL, _MOST_SHOWN):
+            advice = "To send one, add the line !PATH to .dockerignore."
+            self._emit(Notice(f"Left out of the build context {root}: {credentials} (credentials). {advice}"))
+        return selection.members
 
     def _archive(self, title: str, path: Path) -> Source:
         def upload() -> Iterator[bytes]:
@@ -119,14 +138,14 @@ class ImageSources:
             only_for_docker = file.read(6).startswith(_ONLY_FOR_DOCKER)
         return {"form": "archive", "title": title, "fingerprint": mark, "only_for_docker": only_for_docker}
 
-    def _build(self, title: str, root: Path, files: list[Path], build_args: Mapping[str, str]) -> Source:
+    def _build(self, title: str, members: Mapping[str, Path], build_args: Mapping[str, str]) -> Source:
         def upload() -> Iterator[bytes]:
             with tempfile.TemporaryFile() as file:
-                packing.pack({path.relative_to(root).as_posix(): path for path in files}, file)
+                packing.pack(members, file)
                 file.seek(0)
                 yield from packing.chunks(file)
 
-        mark = fingerprint(packing.content_hash(root, files), build_args)
+        mark = fingerprint(packing.content_hash(members), build_args)
         self.uploads[mark] = upload
         return {"form": "build", "title": title, "fingerprint": mark, "build_args": dict(build_args)}
 
@@ -135,7 +154,7 @@ def _archive_identity(path: Path) -> str:
     """The image's configuration names its layers by digest, so it stands for gigabytes that need no reading."""
     with path.open("rb") as file:
         if file.read(6).startswith(_COMPRESSED):
-            return packing.content_hash(path.resolve().parent, [path.resolve()])
+            return packing.content_hash({path.resolve().name: path.resolve()})
     fix = "Make the file with `docker save -o FILE IMAGE`, for one image."
     try:
         with tarfile.open(path, "r:") as archive:

@@ -1,13 +1,38 @@
 """The files of the current directory that go to the nodes with a job."""
 
 import io
+import posixpath
+import shlex
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from provision.cluster import packing
+from provision.cluster.selection import Reason, listed, select
 from provision.cluster.settings import Settings
 from provision.errors import InputError
+
+_MOST_RECORDED = 200  # the list is in the job's record, which travels with every change of state
+_TURNS_PER_LEVEL = 20  # entries near the top are the likeliest to be missed
+_MOST_ALIKE = 10
+_MOST_SHOWN = 4
+_MOST_CREDENTIALS_SHOWN = 20
+_HEADINGS = {
+    Reason.CREDENTIAL: "credentials",
+    Reason.IGNORED: "ignored by git",
+    Reason.LINK: "targets of symlinks",
+    Reason.VIRTUALENV: "virtualenvs",
+    Reason.EMPTY: "empty directories",
+}
+WHY_LEFT_OUT = {
+    Reason.CREDENTIAL: "looks like a credential or an inventory",
+    Reason.IGNORED: "is ignored by git",
+    Reason.LINK: "is a symlink to something outside the snapshot",
+    Reason.VIRTUALENV: "is a virtualenv",
+    Reason.EMPTY: "is an empty directory",
+    Reason.GENERATED: "is git's or Python's own directory",
+}
 
 
 @dataclass(frozen=True)
@@ -16,10 +41,13 @@ class Snapshot:
     files: tuple[Path, ...]
     left_out: Mapping[str, str] = field(default_factory=dict)  # as in a job's spec
     summary: str = ""  # of what was left out, in one line
+    followed: Mapping[Path, Path] = field(default_factory=dict)  # files that are read through a symlink, and from where
 
     def pack(self, beside: Mapping[str, Path], folder: str = "") -> bytes:
         archive = io.BytesIO()
-        members = {folder + path.relative_to(self.root).as_posix(): path for path in self.files}
+        members = {
+            folder + path.relative_to(self.root).as_posix(): self.followed.get(path, path) for path in self.files
+        }
         try:
             packing.pack({**members, **beside}, archive)
         except OSError as error:
@@ -28,14 +56,80 @@ class Snapshot:
 
     def require(self, path: Path, what: str) -> None:
         """Refuse a job that needs `path`, which the user calls `what`, unless that is shipped."""
-        if path not in self.files:
-            raise InputError(f"{what} is ignored, so it would not be shipped", "Take it out of .gitignore.")
+        if path in self.files:
+            return
+        if not path.is_relative_to(self.root):
+            raise InputError(f"{what} is outside {self.root}, so it would not be shipped", "Copy it there.")
+        name = path.relative_to(self.root).as_posix()
+        cause = find_left_out(self.left_out, name)
+        why = WHY_LEFT_OUT[Reason.CREDENTIAL] if cause and cause[1] is Reason.CREDENTIAL else "is ignored"
+        raise InputError(f"{what} {why}, so it would not be shipped", f"Add --include {shlex.quote(name)}.")
 
 
 def take(root: Path, settings: Settings, private: Collection[Path], include: Sequence[str]) -> Snapshot:
     fix = (
-        "List data and checkpoints in .gitignore and keep them in the nodes' project folder, "
+        "List data and checkpoints in .gitignore and copy them to the nodes with `gpufab upload`, "
         "or raise train_max_code_mb."
     )
     most = settings.number("train_max_code_mb", 1)
-    return Snapshot(root, tuple(packing.select(root, packing.gitignore(root), private, most, fix)))
+    selection = select(root, packing.gitignore(root), private, most, fix, include)
+    left_out = _folded(selection.left_out)
+    return Snapshot(
+        root,
+        tuple(root / name for name in selection.members),
+        _for_the_record(root, left_out),
+        _summary(left_out),
+        {root / name: path for name, path in selection.members.items() if path != root / name},
+    )
+
+
+def find_left_out(left_out: Mapping[str, str], name: str) -> tuple[str, Reason] | None:
+    """The entry of a spec's `left_out` that accounts for the path `name`: itself, its kind of file, or a directory."""
+    known = {reason.value: reason for reason in Reason}
+    while name:
+        for entry in (name, _like(name)):
+            if left_out.get(entry) in known:
+                return entry, known[left_out[entry]]
+        name = posixpath.dirname(name).rstrip("/")
+    return None
+
+
+def _like(name: str) -> str:
+    return posixpath.join(posixpath.dirname(name), f"*{posixpath.splitext(name)[1]}")
+
+
+def _folded(left_out: Mapping[str, Reason]) -> dict[str, Reason]:
+    """Many ignored files of one kind in one directory become one entry, such as data/*.png."""
+    alike = defaultdict(list)
+    for name, reason in left_out.items():
+        if reason is Reason.IGNORED and posixpath.splitext(name)[1]:
+            alike[_like(name)].append(name)
+    patterns = {name: pattern for pattern, names in alike.items() if len(names) > _MOST_ALIKE for name in names}
+    return {patterns.get(name, name): reason for name, reason in left_out.items()}
+
+
+def _for_the_record(root: Path, left_out: Mapping[str, Reason]) -> dict[str, str]:
+    """Directories take turns, so that one with many entries does not crowd out the others."""
+    seen: Counter[str] = Counter()
+    turn = {}
+    for name in left_out:
+        directory, base = posixpath.split(name)
+        if base != "__pycache__":
+            seen[directory] += 1
+            turn[name] = seen[directory] + name.count("/") * _TURNS_PER_LEVEL
+    names = sorted(turn, key=turn.__getitem__)[:_MOST_RECORDED]
+    recorded = {name: left_out[name].value for name in names}
+    # This tells an ignored package, which a job may fail to import, from a directory such as wandb/.
+    for name in names:
+        if left_out[name] is Reason.IGNORED and posixpath.exists(root / name / "__init__.py"):
+            recorded[f"{name}/__init__.py"] = Reason.IGNORED.value
+    return recorded
+
+
+def _summary(left_out: Mapping[str, Reason]) -> str:
+    parts = []
+    for reason, heading in _HEADINGS.items():
+        most = _MOST_CREDENTIALS_SHOWN if reason is Reason.CREDENTIAL else _MOST_SHOWN
+        if names := listed(left_out, reason, most):
+            parts.append(f"{names} ({heading})")
+    return f"Left out of the snapshot: {'; '.join(parts)}. --include PATH ships one." if parts else ""

@@ -5,6 +5,7 @@ import tarfile
 import pytest
 
 from provision.cluster import packing
+from provision.cluster.selection import select
 from provision.engine.sources import ImageSources
 from provision.errors import InputError
 
@@ -16,8 +17,8 @@ def fill(root, files):
 
 
 def shipped(root, ignores=packing.gitignore, private=(), most_mb=100):
-    paths = packing.select(root, ignores(root), private, most_mb, "")
-    return sorted(path.relative_to(root).as_posix() for path in paths if not path.is_dir())
+    members = select(root, ignores(root), private, most_mb, "").members
+    return sorted(name for name, path in members.items() if not path.is_dir())
 
 
 def test_a_snapshot_has_what_git_would_track(tmp_path):
