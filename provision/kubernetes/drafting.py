@@ -37,6 +37,8 @@ def draft(request: Request, fleet: Fleet | None, client: Client, cwd: Path, emit
     options = read_options([*request.kubernetes, *[("namespace", Node(flag, 1, flag), "--namespace")] * bool(flag)])
     settings = fleet.first if fleet else default_settings()
     code = _code(request, options, fleet, settings, cwd)
+    if code.snapshot.summary:
+        emit(Notice(code.snapshot.summary))
     kind, launcher = _kind_and_launcher(request, code.launcher)
     _refuse_what_is_lost(request, options, kind, launcher, client.is_own)
     per_pod, parcel = sizing.stated_per_pod(options, launcher), _pack(code)
