@@ -2,6 +2,7 @@
 
 CONFIG = "/etc/gpufab"
 STATE = "/var/lib/gpufab"
+CACHE = "/var/cache/gpufab"
 RUNTIME = "/run/gpufab"
 LOG = "/var/log/gpufab.log"
 DOCKER_SETTINGS = "/etc/docker/daemon.json"

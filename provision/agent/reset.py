@@ -52,6 +52,7 @@ def items(machine: Machine, data: bool) -> list[Item]:
         *files,
         *(Service(unit, running=None, enabled=None) for unit in sorted({u for one in files for u in one.units()})),
         *(_folder(path, {"existed": False, "data": True}, data) for path in (paths.JOBS, paths.PUBLISHED_IMAGES)),
+        _folder(paths.CACHE, {"existed": False, "data": True}, data),
         *folders,
         *kept_data,
         *lists.last_to_reset(machine),

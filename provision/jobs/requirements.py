@@ -14,6 +14,7 @@ class Requirements:
     path: str = ""
     content_hash: str = ""
     unused: str = ""
+    editable: bool = False
 
 
 def find_requirements(request: Request, settings: Settings, snapshot: Snapshot) -> Requirements:

@@ -91,6 +91,7 @@ def _spec(request: Request, fleet: Fleet, code: Code) -> Spec:
         grace_seconds=settings.number("train_stop_grace"),
         left_out=code.snapshot.left_out,
         requirements=requirements.path,
+        requirements_editable=requirements.editable,
         requirements_hash=requirements.content_hash,
         unused_requirements=requirements.unused,
     )

@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from .. import disk, paths
 from ..kubernetes import share
-from . import store, units
+from . import caches, store, units
 
 DRAIN = f"{paths.STATE}/drain.json"
 
@@ -37,7 +37,7 @@ def take(claim: Mapping[str, Any], slots: int, container: str) -> bool:
                 return False
             # However the keeper ends, its container goes before its claim does.
             cleanup = f"ExecStopPost=-/usr/bin/env docker rm --force --volumes {container}"
-            units.start(units.KEEPER, job, ["After=docker.service", cleanup])
+            units.start(units.KEEPER, job, ["After=docker.service", cleanup, caches.MEASURE_AFTER_UNIT])
         disk.write_record(f"{paths.running_job(job)}/claim.json", claim, new_folder=False)
     return True
 

@@ -49,7 +49,7 @@ def container_name(job: str) -> str:
 def setup_script(spec: Spec) -> str:
     """What each container runs before its launcher. Ranks inherit the variables that it leaves."""
     exports = [f"export {name}={shlex.quote(value)}" for name, value in spec.env.items()]
-    lines = [*caches.shell_lines(), *exports, *environments.shell_lines(spec), spec.setup]
+    lines = [*caches.shell_lines(spec.env), *exports, *environments.shell_lines(spec), spec.setup]
     return "\n".join(filter(None, lines))
 
 

@@ -65,6 +65,7 @@ class Spec:
     grace_seconds: int = 60  # train_stop_grace
     left_out: Mapping[str, str] = field(default_factory=dict)  # some paths that the snapshot lacks, and why
     requirements: str = ""  # a path within the snapshot
+    requirements_editable: bool = False  # it is a pyproject.toml or uv.lock whose project is installed too
     requirements_hash: str = ""  # of all that decides what is installed
     unused_requirements: str = ""  # the project's own such file, if the job was not given one
 
