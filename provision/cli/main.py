@@ -28,6 +28,7 @@ from provision.cli.scaling import scaling
 from provision.cli.shell import shell
 from provision.cli.status import status
 from provision.cli.train import resume, train
+from provision.cli.upload import upload
 from provision.errors import GpufabError, InputError, Terminated
 
 _OPEN_FILES = 10_240  # the most that macOS grants
@@ -38,6 +39,7 @@ _OPEN_FILES = 10_240  # the most that macOS grants
         init,
         inventory,
         bootstrap,
+        upload,
         train,
         jobs,
         logs,
