@@ -12,7 +12,7 @@ from typing import Any, Callable, Sequence
 
 from . import deferrals, disk, docker, gpus, paths, process
 from .errors import Failure
-from .jobs import claims, store
+from .jobs import caches, claims, store
 from .kubernetes import share
 from .link import Link
 from .probes import Probe, space
@@ -28,11 +28,13 @@ def report(
     link: Link, sight: Callable[[str], dict[str, Any]], folders: Sequence[str], patience: float, every: float
 ) -> None:
     """Send a report as soon as there is something to say, and again once it is whole. With `every`, go on so."""
+    gauge = caches.Gauge()
     probes = {
         "gpus": Probe(_Gpus(patience).read),
         "docker": Probe(lambda: _docker(patience)),
         "deferred": Probe(lambda: {"changes": deferrals.outstanding()}),
         "jobs": Probe(_Jobs(sight).read),
+        "caches": Probe(lambda: {"bytes": gauge.read()}),
     }
     disks = {path: Probe(functools.partial(space, path)) for path in ("/", paths.STATE, docker_root(), *folders)}
     everything = [*probes.values(), *disks.values()]

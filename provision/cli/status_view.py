@@ -13,7 +13,7 @@ from provision.jobs.monitor import Overview
 from provision.jobs.overview import GpuStatus, NodeStatus
 
 _COLOURS = {"up": "green", "drained": "yellow", "blank": "yellow", "unreachable": "red"}
-_HEADINGS = ("NODE", "STATE", "FREE", "GPUS", "USE", "MEMORY", "DISK FREE", "HELD BY")
+_HEADINGS = ("NODE", "STATE", "FREE", "GPUS", "USE", "MEMORY", "DISK FREE", "CACHE", "HELD BY")
 _NAMES_WIDTH = 30
 _HOLDERS = 3
 
@@ -65,11 +65,20 @@ def _table(nodes: Sequence[NodeStatus], rows: Callable[[NodeStatus], list[list[s
 def _gpu_rows(node: NodeStatus) -> list[list[str]]:
     whole = _row([node])
     rows = [
-        ["", "", "", f"{gpu.index} {_model(gpu)}", *_load([gpu]), "", _text(_holder(gpu) or "excluded" * gpu.excluded)]
+        [
+            "",
+            "",
+            "",
+            f"{gpu.index} {_model(gpu)}",
+            *_load([gpu]),
+            "",
+            "",
+            _text(_holder(gpu) or "excluded" * gpu.excluded),
+        ]
         for gpu in node.gpus
     ]
     if rows:
-        rows[0][:3], rows[0][6] = whole[:3], whole[6]
+        rows[0][:3], rows[0][6:8] = whole[:3], whole[6:8]
     return rows or [whole]
 
 
@@ -86,13 +95,15 @@ def _row(nodes: Sequence[NodeStatus]) -> list[str]:
     first, disks = nodes[0], [disk for node in nodes for disk in node.disks]
     fullest = min(disks, key=lambda disk: disk["free"] / disk["size"], default=None)
     slots = sum(node.slots for node in nodes)
+    cached = max(sum(node.caches.values()) for node in nodes)
     return [
         _names(nodes),
         click.style(first.state, _COLOURS.get(first.state)),
         f"{sum(node.free for node in nodes)}/{slots}" if slots else "",
         _models(first),
         *_load([gpu for node in nodes for gpu in node.gpus]),
-        _text(f"{_size(fullest['free'])} {fullest['mount']}") if fullest else "",
+        _text(f"{size_in_words(fullest['free'])} {fullest['mount']}") if fullest else "",
+        size_in_words(cached) if cached else "",
         _text(output.names(_holders(first), _HOLDERS)),
     ]
 
@@ -131,7 +142,7 @@ def _job(job: str, user: str) -> str:
     return f"job {job.rpartition('-')[2]} ({user})"
 
 
-def _size(size: int) -> str:
+def size_in_words(size: int) -> str:
     unit, bits = ("T", 40) if size >> 40 else ("G", 30) if size >> 30 else ("M", 20)
     return f"{size / (1 << bits):.{int(size >> bits < 10)}f}{unit}"
 

@@ -52,6 +52,7 @@ class NodeStatus:
     docker: str = ""
     load: float | None = None
     cpus: int | None = None
+    caches: Mapping[str, int] = field(default_factory=dict)  # by user, environments included
 
 
 def node_status(name: str, host: Host, takes_jobs: bool, report: Report) -> NodeStatus:
@@ -86,6 +87,7 @@ def node_status(name: str, host: Host, takes_jobs: bool, report: Report) -> Node
         "hung" if "error" in docker else docker.get("state", ""),
         round(report["load"], 2),
         report["cpus"],
+        (report.get("caches") or {}).get("bytes", {}),
     )
 
 

@@ -1,4 +1,4 @@
-"""The Python packages that the lab's index serves: all that trainer/Dockerfile installs on a CPU base."""
+"""The Python packages that the lab's index serves: all that trainer/Dockerfile installs on a CPU base, and uv."""
 
 import os
 import platform
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import yaml
 
+from provision.agent.jobs.installer.tools import UV_REQUIREMENT
 from provision.errors import GpufabError
 from provision.lab import commands, debian
 from provision.lab.cache import cached, scratch
@@ -27,6 +28,11 @@ HOROVOD_OPTIMIZE=0 sh /mnt/build-horovod.sh /mnt/horovod-*.tar.gz /srv
 _SUITE = "bookworm"
 _PYTHON = "3.11"
 _GLIBC_MINOR = 36
+_TAGS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, _GLIBC_MINOR + 1)))
+_FOR_IMAGE = (
+    *("--only-binary=:all:", "--implementation=cp", f"--python-version={_PYTHON}"),
+    *(f"--platform={tag}_{platform.machine()}" for tag in _TAGS),
+)
 
 
 def fill(wheelhouse: Path, *, horovod: bool, say: Callable[[str], None]) -> None:
@@ -42,6 +48,7 @@ def fill(wheelhouse: Path, *, horovod: bool, say: Callable[[str], None]) -> None
             "wheels-torch", (torch, _BESIDE_TORCH), lambda folder: _download_torch(torch, index, folder, say)
         )
         files = list(packages.iterdir())
+        files += cached("wheels-uv", UV_REQUIREMENT, _download_uv).iterdir()
         if horovod:
             recipe = (torch, _COMPILE, _BUILD_SCRIPT.read_text())
             files += cached("wheels-horovod", recipe, lambda folder: _compile(packages, folder, say)).iterdir()
@@ -69,16 +76,17 @@ def _publish(files: Sequence[Path], wheelhouse: Path) -> None:
 
 def _download_torch(requirement: str, index: str, folder: Path, say: Callable[[str], None]) -> None:
     say(f"Downloading {requirement} for CPUs (about 220 MB)")
-    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, _GLIBC_MINOR + 1))]
-    for_image = ["--only-binary=:all:", "--implementation=cp", f"--python-version={_PYTHON}"]
-    for_image += [f"--platform={tag}_{platform.machine()}" for tag in tags]
     # The local version rules out the CUDA build, which is several gigabytes under the same number.
-    cpu_only = [*for_image, "--no-deps", f"{requirement}+cpu"]
+    cpu_only = [*_FOR_IMAGE, "--no-deps", f"{requirement}+cpu"]
     try:
         _pip_download(folder, *cpu_only)
     except GpufabError:
         _pip_download(folder, *cpu_only, f"--index-url={index}")
-    _pip_download(folder, *for_image, str(next(folder.glob("torch-*.whl"))), *_BESIDE_TORCH)
+    _pip_download(folder, *_FOR_IMAGE, str(next(folder.glob("torch-*.whl"))), *_BESIDE_TORCH)
+
+
+def _download_uv(folder: Path) -> None:
+    _pip_download(folder, *_FOR_IMAGE, UV_REQUIREMENT)
 
 
 def _pip_download(folder: Path, *arguments: str) -> None:

@@ -1,0 +1,158 @@
+"""Building an environment with uv, on top of the Python that runs this."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Sequence
+
+from . import GENERATED, NOTES, PINS, InstallError, image_packages, requirement_files, tools
+
+# Each release of these is built for one release of torch, so a lock file's pins for them go with its torch.
+_TORCH_COMPANIONS = ("torchvision", "torchaudio")
+_BY_PRODUCTS = re.compile(r"(^|/)(build|__pycache__|\.eggs|[^/]*\.egg-info)/")
+_NETWORK_TROUBLE = re.compile(r"Failed to fetch|error sending request|dns error|tunnel error")
+
+
+@dataclass(frozen=True)
+class Order:
+    requirements: str  # a path within the project
+    editable: bool  # as Spec.requirements_editable
+    environment: str
+    cache: str
+    image: str  # a few digits of its digest
+    pins: str  # of the same environment on another node
+    distrust_cache: bool  # the node went down during a build, so files in the cache may be empty
+
+
+def build(order: Order, project: str) -> None:
+    """`project` is the working directory, at the path where jobs will have it."""
+    environment = Path(order.environment)
+    shipped = _files(Path(project))
+    with tempfile.TemporaryDirectory() as scratch:
+        _Build(order, Path(scratch)).run()
+    image_packages.adopt_scripts(environment / "bin")
+    for path in _files(Path(project)) - shipped:  # such as a compiled extension, or a version.py
+        if not _BY_PRODUCTS.search(path):
+            (environment / GENERATED / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(Path(project, path), environment / GENERATED / path, follow_symlinks=False)
+
+
+def _files(root: Path) -> set[str]:
+    return {os.path.relpath(f"{directory}/{name}", root) for directory, _, names in os.walk(root) for name in names}
+
+
+class _Build:
+    def __init__(self, order: Order, scratch: Path) -> None:
+        self._order, self._scratch = order, scratch
+        self._file = Path(order.requirements)
+        self._environment = Path(order.environment)
+        self._python = f"--python={self._environment}/bin/python"
+        self._packages = image_packages.find()
+        self._torch = self._packages["torch"].version if "torch" in self._packages else ""
+        self._is_project = self._file.name in ("pyproject.toml", "uv.lock")
+        lines = [] if self._is_project else list(requirement_files.read(order.requirements))
+        settings = tools.pip_settings()
+        self._index_options = tools.index_options(settings, lines)
+        self._uv = tools.find_uv(Path(order.cache, "installer"), scratch, settings, lines)
+        defaults = {
+            **tools.trust_variables(settings, lines),
+            # For each image, since a wheel that uv has compiled may be linked to that image's libraries.
+            "UV_CACHE_DIR": f"{order.cache}/installer/{order.image}",
+            "UV_LINK_MODE": "copy",
+            "UV_COMPILE_BYTECODE": "1",  # jobs cannot write to the environment
+            "UV_PYTHON_DOWNLOADS": "never",
+            "NO_COLOR": "1",
+        }
+        if not self._is_project:  # the file was written for pip, which looks in all indexes
+            defaults["UV_INDEX_STRATEGY"] = "unsafe-best-match"
+        self._env = {**defaults, **os.environ}
+
+    def run(self) -> None:
+        if self._order.distrust_cache:
+            self._call("cache", "clean")
+        site_packages = self._create()
+        constraints = [*self._order.pins.splitlines(), *([f"torch=={self._torch}"] if self._torch else [])]
+        arguments = [
+            *("--requirement", self._write("indexes.txt", self._index_options)),
+            *("--constraint", self._write("constraints.txt", constraints)),
+            *self._wanted(),
+        ]
+        with image_packages.placeholders(site_packages, self._packages):
+            self._call("pip", "install", self._python, *arguments)
+        installed = {
+            image_packages.normalized(package.metadata["Name"]): package
+            for package in metadata.distributions(path=[str(site_packages)])
+        }
+        if self._torch and "torch" in installed:  # a URL or one of uv's overrides can get round the constraint
+            raise InstallError(f"it would replace the image's torch {self._torch}", self._torch_fix())
+        pins = [f"{name}=={one.version}\n" for name, one in installed.items() if not one.read_text("direct_url.json")]
+        (self._environment / PINS).write_text("".join(sorted(pins)))
+        if self._is_project and "uv" not in installed:  # for `uv run`
+            shutil.copy(self._uv, self._environment / "bin/uv")
+
+    def _create(self) -> Path:
+        """An environment that has the image's packages and none of its own. Returns its site-packages."""
+        flags = [] if image_packages.is_virtual() else ["--system-site-packages"]
+        flags += ["--no-project", "--allow-existing", f"--python={sys.executable}"]
+        self._call("venv", *flags, str(self._environment))
+        site_packages = next(self._environment.glob("lib/*/site-packages"))
+        if image_packages.is_virtual():
+            image_packages.link(site_packages)
+        return site_packages
+
+    def _wanted(self) -> list[str]:
+        """uv's arguments for what is to be installed."""
+        if not self._is_project:
+            return ["--requirement", f"./{self._file}"]
+        directory = self._file.parent.absolute()
+        # uv takes a project's settings from the directory in which it runs, and a lock file's paths start there.
+        wanted = [f"--directory={directory}", "--requirement", "pyproject.toml"]
+        if self._order.editable:
+            wanted += ["--editable", "."]
+        if self._file.name == "uv.lock":
+            wanted += ["--requirement", self._export_lock(directory)]
+        return wanted
+
+    def _export_lock(self, directory: Path) -> str:
+        """Without torch and what only torch needs. pyproject.toml says whether the image's torch will do."""
+        exported = str(self._scratch / "locked.txt")
+        pruned = [f"--prune={name}" for name in ("torch", *_TORCH_COMPANIONS) if self._torch]
+        flags = ["--quiet", "--frozen", "--no-dev", "--no-emit-project", f"--output-file={exported}", *pruned]
+        self._call("export", f"--directory={directory}", self._python, *flags)
+        locked = re.findall(r'^name = "torch"\nversion = "(.+)"', self._file.read_text("utf-8"), re.MULTILINE)
+        if self._torch and locked and not {self._torch, self._torch.partition("+")[0]}.intersection(locked):
+            note = f"gpufab: {self._file} has torch {locked[0]}, but the job uses the image's torch {self._torch}\n"
+            (self._environment / NOTES).write_text(note, "utf-8")
+        return exported
+
+    def _write(self, name: str, lines: Sequence[str]) -> str:
+        (self._scratch / name).write_text("\n".join([*lines, ""]), "utf-8")
+        return str(self._scratch / name)
+
+    def _call(self, *arguments: str) -> None:
+        ran = tools.run([self._uv, *arguments], self._env)
+        if ran.returncode:
+            noise = ("Using Python ", f"warning: Requirements file `{self._scratch}")
+            said = "\n".join(line for line in ran.stdout.splitlines() if line.strip() and not line.startswith(noise))
+            raise InstallError(said, self._fix(" ".join(said.split())))
+
+    def _fix(self, said: str) -> str:
+        if _NETWORK_TROUBLE.search(said):
+            return "Check that the node reaches the index. If it cannot, set mirror_pip or proxy and run bootstrap."
+        if self._torch and re.search(rf"\btorch=={re.escape(self._torch)}", said):
+            return self._torch_fix()
+        if "No module named 'torch'" in said:
+            return "Add --env UV_NO_BUILD_ISOLATION=1, so that the package is built with the image's torch."
+        if any(pin in said.split() or f"{pin}," in said.split() for pin in self._order.pins.splitlines()):
+            return "That version is the one that other nodes have. Run `gpufab cache prune` to choose versions anew."
+        return f"Correct {self._file} and run again."
+
+    def _torch_fix(self) -> str:
+        return f"The image's torch {self._torch} is kept. Loosen the pin, or use --image with the torch that you need."

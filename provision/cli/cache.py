@@ -1,0 +1,62 @@
+"""`cache prune`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from provision.cli import output
+from provision.cli.common import Invocation, connects, json_option, limit_option
+
+
+@click.group()
+def cache() -> None:
+    """Prune the nodes' caches of packages, models, kernels and environments."""
+
+
+@cache.command()
+@click.option("--days", type=click.IntRange(0, 36500), default=0, help="Spare what a job has used in this many days.")
+@click.option("--check", is_flag=True, help="Only list them.")
+@click.option("--force", is_flag=True, help="Other people's too.")
+@limit_option
+@json_option
+@connects
+def prune(invocation: Invocation, days: int, check: bool, force: bool, limit: str | None) -> int:
+    """Remove your caches and environments from the nodes. Those that running jobs use stay."""
+    from provision.cli.job_view import viewer
+    from provision.jobs.roster import connect
+
+    inventory = invocation.inventory()
+    names = [host.name for host in inventory.select(limit)]
+    with connect(inventory, invocation.access, viewer(invocation)) as roster:
+
+        def request(name: str) -> dict[str, Any]:
+            return {"user": None if force else roster.user(name), "days": days, "check": check}
+
+        replies, errors = roster.ask(names, "environments.prune", request)
+        roster.report(errors)
+    entries = [{"node": name, **entry} for name in names for entry in replies.get(name, ())]
+    freed = sum(entry["bytes"] for entry in entries if not entry["spared"])
+    if invocation.as_json:
+        output.say_json(event="cache_pruned", entries=entries, bytes=freed, check=check, missed=list(errors))
+    else:
+        _print(entries, freed, check)
+    return int(bool(errors))
+
+
+def _print(entries: Sequence[Mapping[str, Any]], freed: int, check: bool) -> None:
+    from provision.cli.status_view import size_in_words
+
+    rows = [
+        [
+            entry["node"],
+            output.plain(entry["user"]),
+            output.plain(f"environment of {entry['requirements']}" if entry["requirements"] else entry["kind"]),
+            size_in_words(entry["bytes"]),
+            f"spared: {entry['spared']}" if entry["spared"] else "",
+        ]
+        for entry in entries
+    ]
+    if rows:
+        output.say("\n".join(output.table([("NODE", "USER", "WHAT", "SIZE", ""), *rows])))
+    output.say(f"{'Would free' if check else 'Freed'} {size_in_words(freed)}.")
