@@ -150,6 +150,11 @@ class Agent:
         self._machine.terms = self._machine.terms._replace(check=check)
         return {"guarded": converge(self._machine, reset.items(self._machine, data))}
 
+    def dependents(self) -> dict[str, Any]:
+        from . import dependents
+
+        return dependents.report()
+
     def forget(self) -> None:
         from . import reset
 

@@ -10,22 +10,40 @@ from typing import Collection
 
 from . import disk, docker, paths, process
 from .converge import Item
+from .errors import Failure
 from .images import records
 from .jobs import store
 from .kinds.base import Chore
+from .kubernetes import kubectl
 
 _REGISTRY = "gpufab-registry"
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 
 
 def needed() -> list[str]:
-    """Digests that this node's unfinished jobs, containers and records refer to."""
+    """Digests that this node's containers and records refer to, and its jobs that may run again."""
     references = [
         one["reference"] for folder in (paths.NODE_IMAGES, paths.PUBLISHED_IMAGES) for one in records(folder).values()
     ]
-    references += [one["spec"]["image"] for one in map(store.record, store.jobs()) if not one["outcome"]]
+    references += job_images()
+    if os.path.exists(paths.KUBERNETES_ADMIN):  # a pod that waits has no container yet
+        references.append(kubectl.admin("get", "pods,jobs", "--all-namespaces", "--output=json"))
     references += [found["Config"]["Image"] for one in docker.containers() if (found := docker.container(one["Id"]))]
     return _DIGEST.findall(" ".join(references))
+
+
+def job_images() -> list[str]:
+    """Every job that has not succeeded is running, is waiting, or can be resumed."""
+    references = []
+    for job in store.jobs():
+        try:
+            record = store.record(job)
+        except Failure:  # damaged, or of a newer format: any digest in it may be its image's
+            references.append(disk.read(f"{paths.job(job)}/record.json") or "")
+            continue
+        if record and (record["outcome"] or {}).get("state") != "succeeded":
+            references.append(record["spec"]["image"])
+    return references
 
 
 def items(keep: Collection[str], registry_too: bool) -> list[Item]:

@@ -22,6 +22,9 @@ from .machine import Machine
 from .state import State
 
 _LOCAL_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay", "tmpfs"}
+# Jobs and pushes make these, so the node's record of files does not list them.
+_DATA_FOLDERS = (paths.JOBS, f"{paths.STATE}/outputs", paths.CACHE, paths.PUBLISHED_IMAGES)
+_MOST_NAMED = 10
 
 
 def items(machine: Machine, data: bool) -> list[Item]:
@@ -51,7 +54,7 @@ def items(machine: Machine, data: bool) -> list[Item]:
         _packages(machine),
         *files,
         *(Service(unit, running=None, enabled=None) for unit in sorted({u for one in files for u in one.units()})),
-        *(_folder(path, {"existed": False, "data": True}, data) for path in (paths.JOBS, paths.PUBLISHED_IMAGES)),
+        *(_folder(path, {"existed": False, "data": True}, data) for path in _DATA_FOLDERS),
         _folder(paths.CACHE, {"existed": False, "data": True}, data),
         *folders,
         *kept_data,
@@ -147,6 +150,21 @@ def _kept(path: str) -> Resource:
     return Chore(path, needed, lambda: None, advice=True)
 
 
+def deletion_summary(path: str) -> str:
+    """For the preview, which must name any outputs of jobs that go with a directory."""
+    if path == paths.JOBS:  # jobs of the first release had their working directories here
+        what = "what these jobs wrote in their working directories"
+        names = [job for job in os.listdir(path) if os.path.isdir(f"{path}/{job}/code")]
+    else:
+        what = "these jobs' outputs"
+        found = os.listdir(f"{path}/outputs") if os.path.isdir(f"{path}/outputs") else []
+        names = list({name.partition("+gpufab")[0] for name in found if not name.startswith(".")})
+    if not names:
+        return "DELETE it with all its data"
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"DELETE it with all its data, and with {what}: {', '.join(sorted(names)[:_MOST_NAMED])}{more}"
+
+
 def _folder(path: str, entry: Mapping[str, Any], data: bool) -> Resource:
     def needed() -> str:
         if not os.path.isdir(path):
@@ -161,7 +179,7 @@ def _folder(path: str, entry: Mapping[str, Any], data: bool) -> Resource:
             return ""
         if _reaches_other_storage(path):
             raise Failure("it stays, being on network storage or having a mount in it", "Delete its content by hand.")
-        return "DELETE it with all its data"
+        return deletion_summary(path)
 
     def do() -> None:
         if entry["existed"] and "owner" in entry:
@@ -189,6 +207,6 @@ def forget(machine: Machine) -> None:
     state.start_afresh([path for path in made if state.get("files", path).get("data") and os.path.isdir(path)])
     for folder in (f"{paths.STATE}/originals", paths.NODE_IMAGES):
         shutil.rmtree(folder, ignore_errors=True)
-    for folder in (paths.JOBS, paths.PUBLISHED_IMAGES, paths.STATE):
+    for folder in (*_DATA_FOLDERS, paths.STATE):
         with contextlib.suppress(OSError):
             os.rmdir(folder)

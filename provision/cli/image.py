@@ -122,7 +122,10 @@ def list_images(invocation: Invocation) -> int:
 @json_option
 @connects
 def prune(invocation: Invocation, check: bool) -> int:
-    """Free the space of old image versions, on nodes and in the registry. What jobs and workspaces use stays."""
+    """Free the space of old image versions, on nodes and in the registry.
+
+    What a container uses stays, and so does the image of any job that runs, waits or can be resumed.
+    """
     from provision.cli.report import Report
     from provision.engine.images import prune
 

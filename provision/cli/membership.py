@@ -51,9 +51,13 @@ def remove(invocation: Invocation, node: str, force: bool) -> int:
 
 @click.command()
 @limit_option
-@click.option("--data", is_flag=True, help="Also delete the registry's images, jobs' logs and the project folder.")
+@click.option(
+    "--data",
+    is_flag=True,
+    help="Also DELETE jobs' outputs and logs, the project directory, users' caches and the registry's images.",
+)
 @click.option("--yes", is_flag=True, help="Do not ask.")
-@click.option("--force", is_flag=True, help="Reset a busy node too.")
+@click.option("--force", is_flag=True, help="Reset a node that is busy, or that jobs depend on.")
 @json_option
 @connects
 def reset(invocation: Invocation, limit: str | None, data: bool, yes: bool, force: bool) -> int:
@@ -63,7 +67,9 @@ def reset(invocation: Invocation, limit: str | None, data: bool, yes: bool, forc
 
     def agree(nodes: list[str]) -> bool:
         report.pause()
-        question = f"Reset {output.names(nodes)}" + (", and DELETE the data?" if data else "? Data stays.")
+        question = f"Reset {output.names(nodes)}" + (
+            ", and DELETE the data, with all jobs' outputs?" if data else "? Data stays."
+        )
         try:
             agreed = yes or (not invocation.as_json and click.confirm(question, err=True))
         except click.Abort:

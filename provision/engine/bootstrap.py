@@ -15,7 +15,7 @@ from provision.cluster.events import Emit, Notice, Result, Summary
 from provision.cluster.facts import Facts, address_of
 from provision.cluster.fleet import Fleet, is_routable
 from provision.cluster.slots import most_ranks, training_nodes
-from provision.engine import deferrals, first_python, membership, support
+from provision.engine import deferrals, dependents, first_python, membership, support
 from provision.engine.bundle_file import Bundle
 from provision.engine.model import Cluster, Node
 from provision.engine.phases import PHASES
@@ -59,12 +59,22 @@ def bootstrap(inventory: Inventory, access: Access, options: Options, emit: Emit
         visit = Visit(fleet, access, selected, emit, check=options.check, force=options.force, python_for=python_for)
         meet(visit, cluster, files)
         cluster = membership.settle(cluster, visit, options.remove, options.readmit)
+        if options.remove:
+            _warn_of_dependents(visit, cluster, options.remove)
         carry_out(visit, cluster, roles, files, options)
         if not options.check:
             put_off.leave(visit, cluster, roles)
         well = {node.name: node for node in cluster.nodes if node.selected and node.known and visit.is_well(node.name)}
         ready = [well[name] for name in trainers if name in well]
         return visit.summary(most_ranks((node.settings, node.facts) for node in ready))
+
+
+def _warn_of_dependents(visit: Visit, cluster: Cluster, removed: str) -> None:
+    """Jobs do not hold up a removal, since the node may be dead or in the wrong hands."""
+    reports = dependents.ask(visit, [node.name for node in cluster.nodes if node.known])
+    if found := dependents.find(reports, [removed]):
+        advice = "Check them with `gpufab jobs`, and stop or resume those that fail."
+        visit.emit(Notice(f"these jobs lose {removed}:\n{dependents.in_words(found)}\n{advice}", warning=True))
 
 
 def files_to_read(library: Library, cluster: Cluster) -> list[str]:

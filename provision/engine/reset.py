@@ -1,12 +1,14 @@
 """`reset`: show what gpufab added to the nodes, ask, and take it out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from provision.access import Access
-from provision.cluster.events import Emit, Summary, Totals
+from provision.cluster.events import Emit, Notice, Summary, Totals
 from provision.cluster.fleet import Fleet
 from provision.cluster.settings import shipped_defaults
+from provision.engine import dependents
 from provision.engine.visit import Visit
+from provision.errors import GpufabError
 from provision.inventory import Inventory
 
 
@@ -23,10 +25,21 @@ def reset(
     with Fleet(inventory, shipped_defaults()) as fleet:
         names = [host.name for host in inventory.select(limit)]
         visit = Visit(fleet, access, names, emit, force=force)
-        previewed = visit.on_each(visit.begin(names), lambda name: visit.work(name, "reset", data=data, check=True))
+        # Also the nodes outside --limit, whose jobs may depend on these.
+        reports = dependents.ask(visit, visit.begin(fleet.settings))
+        reached = [name for name in names if name in reports]
+        if disturbed := dependents.find(reports, reached):
+            if not force:
+                raise _refusal(disturbed)
+            emit(Notice(f"--force will end or break these:\n{dependents.in_words(disturbed)}", warning=True))
+        previewed = visit.on_each(reached, lambda name: visit.work(name, "reset", data=data, check=True))
         ready = [name for name in previewed if visit.is_well(name)]
         if any(visit.totals[name].changed for name in ready) and not agree(ready):
             return None
+        # The lock does not keep jobs out, and the question may have stood for a long time.
+        if not force and (disturbed := dependents.find(dependents.ask(visit, reports), ready)):
+            raise _refusal(disturbed)
+        ready = [name for name in ready if visit.is_well(name)]
 
         def take_out(name: str) -> None:
             visit.totals[name] = Totals()
@@ -36,3 +49,10 @@ def reset(
 
         visit.on_each(ready, take_out)
         return visit.summary()
+
+
+def _refusal(disturbed: Sequence[dependents.Dependent]) -> GpufabError:
+    return GpufabError(
+        f"nothing was reset, because jobs depend on these nodes:\n{dependents.in_words(disturbed)}",
+        "Wait for them, or end them with `gpufab stop`. --force resets the nodes regardless.",
+    )
