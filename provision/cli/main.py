@@ -13,6 +13,7 @@ import click
 from provision.cli import output
 from provision.cli.bootstrap import bootstrap
 from provision.cli.bundle import bundle
+from provision.cli.cache import cache
 from provision.cli.common import Invocation, inventory_option, json_option
 from provision.cli.doctor import doctor
 from provision.cli.explain import explain
@@ -54,6 +55,7 @@ _OPEN_FILES = 10_240  # the most that macOS grants
         shell,
         run_everywhere,
         image,
+        cache,
         bundle,
         drain,
         trust,

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -116,6 +117,9 @@ class _Inputs:
         self._variables: set[str] = set()
 
     def _inside(self, path: Path, name: str, origin: str) -> Path:
+        plain = Path(os.path.normpath(path))
+        if any(file.is_relative_to(plain) for file in self._snapshot.followed):  # --include ships a link's target
+            return plain
         real = Path(os.path.realpath(path))
         if not os.path.exists(real):
             raise InputError(f"{origin}there is no {name} in {self._root}", "Check its path.")
@@ -142,7 +146,7 @@ class _Inputs:
             return
         within = [file for file in self._snapshot.files if file.is_relative_to(real)]
         if not within:
-            raise InputError(f"{origin}nothing in {name} would be shipped", f"Add --include {name}.")
+            raise InputError(f"{origin}nothing in {name} would be shipped", f"Add --include {shlex.quote(name)}.")
         for file in within:
             if not editable or _BUILD_INPUTS.fullmatch(file.relative_to(real).as_posix()):
                 self._files.add(file)
@@ -193,7 +197,8 @@ class _Inputs:
 
     def content_hash(self, name: str, env: Mapping[str, str]) -> str:
         """Of the job's variables, only those count that say where packages come from, or which Python is used."""
-        members = {path.relative_to(self._root).as_posix(): path for path in sorted(self._files)}
+        followed = self._snapshot.followed
+        members = {path.relative_to(self._root).as_posix(): followed.get(path, path) for path in sorted(self._files)}
         variables = {
             key: env[key] for key in sorted(env) if key in self._variables or _INSTALL_VARIABLES.fullmatch(key)
         }

@@ -26,6 +26,15 @@ scripts = {{mine-train = "mine:main"}}
 requires = ["uv_build"]
 build-backend = "uv_build"
 """
+OWN_INDEXES = """
+[project]
+name = "mine"
+version = "1"
+dependencies = ["tokens", "torch"]
+[tool.uv]
+index = [{{url = "{index}", default = true}}, {{name = "cuda", url = "{index}/", explicit = true}}]
+sources = {{torch = {{index = "cuda"}}}}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +74,7 @@ class Project:
     def __init__(self, directory, image, index):
         self.directory, self.root, self.environment = directory, directory / "project", directory / "environment"
         self.env = {"PATH": f"{image}/bin:/usr/bin:/bin", "HOME": str(directory), "PIP_INDEX_URL": index}
+        self.env["UV_SYSTEM_PYTHON"] = "1"  # as many images have it
         self.root.mkdir()
         shutil.copytree(Path(installer.__file__).parent, directory / "program/installer")
         (directory / "program/__main__.py").write_text(installer.MAIN)
@@ -180,9 +190,7 @@ def test_a_projects_console_script_runs_its_present_code(project, file):
 
 def test_a_projects_own_index_wins_over_the_mirror(project, index):
     project.env["PIP_INDEX_URL"] = index.replace("simple", "empty")
-    tables = f'[project]\nname = "a"\nversion = "1"\ndependencies = ["tokens", "torch"]\n[[tool.uv.index]]\nurl = "{index}"\ndefault = true\n'
-    tables += f'[[tool.uv.index]]\nname = "cuda"\nurl = "{index}/"\nexplicit = true\n[tool.uv.sources]\ntorch = {{index = "cuda"}}\n'
-    project.write("sub/pyproject.toml", tables)
+    project.write("sub/pyproject.toml", OWN_INDEXES.format(index=index))
     project.install("sub/pyproject.toml")
     assert project.installed == ["tokens==2.0"]
 

@@ -135,3 +135,10 @@ def test_a_node_that_refuses_the_connection_and_bad_flags(run, write_inventory, 
     assert (group["nodes"], group["exit_code"], "refused" in group["error"]) == (["node1"], None, True)
     assert "goes after --" in run(f"{front} run ls -l", code=2).stderr
     assert "the command is empty" in run(f"{front} run", code=2).stderr
+
+
+def test_the_size_of_a_nodes_caches(node):
+    nodes = [node("a", caches={"bytes": {"ann": 3 << 30, "bob": 1 << 29}}), node("b", caches=None)]
+    headings, first, *rest = map(click.unstyle, screen(Overview(nodes, []), None)[2:])
+    assert first[headings.index("CACHE") :] == "3.5G"
+    assert "3.5G" not in "".join(rest)
