@@ -22,9 +22,14 @@ def ask(visit: Visit, names: Iterable[str]) -> Reports:
     return visit.on_each(names, lambda name: visit.fleet.sessions[name].call("dependents"))
 
 
-def find(reports: Reports, nodes: Sequence[str]) -> list[Dependent]:
-    """Those that depend on any of `nodes`, from the reports of all the nodes that answer."""
+def find(reports: Reports, nodes: Sequence[str], cluster: Iterable[str] = ()) -> list[Dependent]:
+    """Those that depend on any of `nodes`, from the reports of those nodes of the `cluster` that answer."""
     found = []
+    # A job on one node may have no record elsewhere, and would hang without its NFS server.
+    servers = {node: _exports(reports[node]) for node in nodes if node in reports and reports[node]["exports"]}
+    for silent in cluster:
+        if silent not in reports:
+            found.append(Dependent(f"any job on {silent}, which does not answer,", servers))
     for job, alive_on in _unfinished_jobs(reports):
         needs = {node: _job_needs(job, alive_on, node) or _provides(reports, node) for node in nodes}
         about = ", ".join(filter(None, (job["owner"], job["state"])))
@@ -84,4 +89,8 @@ def _provides(reports: Reports, node: str) -> str:
     report = reports.get(node)
     if report and report["registry_node"] == node:
         return "has the registry"
-    return f"exports {report['exports'][0]}" if report and report["exports"] else ""
+    return _exports(report) if report and report["exports"] else ""
+
+
+def _exports(report: Mapping[str, Any]) -> str:
+    return f"exports {', '.join(report['exports'])}"

@@ -28,7 +28,7 @@ def reset(
         # Also the nodes outside --limit, whose jobs may depend on these.
         reports = dependents.ask(visit, visit.begin(fleet.settings))
         reached = [name for name in names if name in reports]
-        if disturbed := dependents.find(reports, reached):
+        if disturbed := dependents.find(reports, reached, fleet.settings):
             if not force:
                 raise _refusal(disturbed)
             emit(Notice(f"--force will end or break these:\n{dependents.in_words(disturbed)}", warning=True))

@@ -23,6 +23,8 @@ _UMASK = 0o022
 
 def checked_destination(text: str, project: str) -> str:
     """`text` as a normalized path below the `project` directory, or "." for that itself."""
+    if not text:
+        raise InputError("DEST is empty", "Leave it out, or give . for the project directory itself.")
     name = posixpath.normpath(text)
     if text.startswith(("/", "~")) or name.split("/")[0] == "..":
         is_inside = name.startswith(f"{project}/")

@@ -182,5 +182,7 @@ def test_bootstrap_after_a_reset_finds_the_data_and_reset_can_delete_it(site):
     configure(site, "node1")
     done = site.bootstrap()
     assert not [one for one in done.results("changed") if one["resource"] == "train in the registry"]
+    site.sh("node1", "mkdir -p /var/cache/gpufab/ops /var/lib/gpufab/outputs; touch /var/lib/gpufab/outputs/a.json")
     site.run("gpufab", "reset", "--yes", "--data")
     assert not site.host("node1").file("/var/lib/gpufab").exists
+    assert not site.host("node1").file("/var/cache/gpufab").exists

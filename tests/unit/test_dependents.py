@@ -51,3 +51,11 @@ def test_a_lost_job_needs_nothing_unless_it_may_be_running_out_of_sight():
 def test_a_pod_needs_its_node_and_the_control_node():
     cluster = reports(n0={"is_control_node": True}, n3={"pods": ["the pod default/a"]})
     assert needed(cluster) == {"n0": "is the control node", "n3": "runs it"}
+
+
+def test_an_nfs_server_is_spared_while_a_node_that_may_use_it_does_not_answer():
+    cluster = reports(n0={"exports": ["/shared"]})
+    del cluster["n3"]
+    (dependent,) = dependents.find(cluster, ["n0", "n1"], NODES)
+    assert ("n3" in dependent.title, dependent.needs) == (True, {"n0": "exports /shared"})
+    assert dependents.find(cluster, ["n1"], NODES) == []

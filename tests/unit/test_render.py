@@ -148,7 +148,10 @@ def test_the_code_is_whole_in_pieces_that_kubectl_apply_takes_and_has_no_kubecon
     (tmp_path / "noise").write_bytes(noise)
     (tmp_path / "train.py").touch()
     (tmp_path / "admin.yaml").write_text("users:\n- user:\n    client-key-data: AAAA\n")
-    objects = json.loads(gpufab("render", "job", *SIZE, "--script", "train.py", "--json").out)["objects"]
+    (tmp_path / ".env").write_text("TOKEN=1")
+    done = gpufab("render", "job", *SIZE, "--script", "train.py", "--json")
+    assert ".env, admin.yaml (credentials)" in done.err
+    objects = json.loads(done.out)["objects"]
     pieces = sorted(pair for one in objects for pair in one.get("binaryData", {}).items())
     assert len(pieces) == 3
     assert all(len(json.dumps(one)) < 256 * 1024 for one in objects)

@@ -193,6 +193,7 @@ def test_destinations(cluster, path, destination, arrives):
         ("data", "/srv/data", "is outside the project directory"),
         ("data", "./outputs/run1", "belongs to jobs"),
         ("outputs", None, "belongs to jobs"),
+        ("data", "", "is empty"),
         ("dta", None, "no file or directory"),
         (".aws", None, "holds credentials"),
     ],

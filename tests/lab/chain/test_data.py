@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 
+from provision.cli.common import FABFILE
+
 PROJECT = "/home/python_projects"
 MB = 1_000_000
 READ = "import sys\nfor path in sys.argv[1:]:\n    print('read', open(path).read())\n"
@@ -28,6 +30,7 @@ def gpufab(site, tmp_path):
     (tmp_path / "data").mkdir()
     for name, text in {"data/a.txt": "apples", ".gitignore": "data/\n", "read.py": READ, "hold.py": HOLD}.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "fabfile.py").write_text(FABFILE)
 
     def gpufab(*words, program="gpufab", **options):
         return site.run(program, "-i", site.folder / "inventory.yml", *words, cwd=tmp_path, **options)
@@ -50,6 +53,7 @@ def test_ignored_data_reaches_a_job_by_include_or_by_upload_and_its_absence_is_e
     assert {site.host(name).file(f"{PROJECT}/data/a.txt").user for name in site.names} == {"ops"}
     done = gpufab(*train, "--include", "data", "--", "data/a.txt", "/usr/local/python_projects/data/a.txt")
     assert done.out.count("read apples") == 2
+    assert "read apples" in gpufab(*train, "--mount", f"{PROJECT}/data:/workspace/data:ro", "--", "data/a.txt").out
 
 
 def test_shared_storage_gets_one_copy(site, gpufab):
@@ -115,6 +119,7 @@ def test_a_member_of_train_users_uploads_without_sudo(site, gpufab):
 
 
 def test_reset_changes_nothing_while_jobs_depend_on_an_idle_node(site, gpufab):
+    site.configure(slots=1)
     train = ("train", *ONE_RANK, "--script", "hold.py", "--limit", "node2", "--detach", "--json")
     jobs = [gpufab(*train).events[-1]["job"]]
     try:
@@ -125,15 +130,17 @@ def test_reset_changes_nothing_while_jobs_depend_on_an_idle_node(site, gpufab):
             assert "nothing was reset" in refused.err
             assert f"job {jobs[0]} (ops, running) needs node1" in refused.err
             assert f"job {jobs[1]} (ops, waiting) needs node1 (has the queue)" in refused.err
+        forced = gpufab("reset", "--force", "--limit", "node1", input="n\n", code=1)
+        assert f"--force will end or break these:\n  job {jobs[0]}" in forced.err
     finally:
         for job in reversed(jobs):
             gpufab("stop", job, "--grace", "0")
     preview = gpufab("reset", "--data", "--limit", "node2", input="n\n", code=1)
     assert "DELETE the data, with all jobs' outputs?" in preview.err
+    assert "/var/cache/gpufab: DELETE" in preview.out
     assert f"{PROJECT}: DELETE it with all its data, and with these jobs' outputs" in preview.out
 
 
-@pytest.mark.heavy
 def test_a_stopped_job_resumes_on_its_own_image_after_a_rebuild_and_a_prune(site, gpufab, tmp_path):
     def build(version):
         (tmp_path / "image").mkdir(exist_ok=True)
