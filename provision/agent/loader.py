@@ -9,7 +9,10 @@ import zlib
 
 READY = "gpufab-is-ready"
 PYTHON_FLAGS = ("-I", "-S", "-B")
-JOB_KIT = ("job.sh", "launch.sh", "enter.sh", "spawn.py", "rank.py")
+JOB_KIT = (
+    *("job.sh", "launch.sh", "enter.sh", "job_files.py", "processes.py", "streams.py"),
+    *("rank.py", "spawn.py", "command.py", "torchrun_rank.py", "ray_node.py", "horovod_launcher.py"),
+)
 _packing = threading.Lock()
 
 # One line, because csh cannot take a line break in an argument. Nodes keep a copy for train_users,

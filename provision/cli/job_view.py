@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from provision.agent.jobs.launchers import LAUNCHERS
+from provision.agent.jobs.plan import SHELL
 from provision.cli import findings, output
 from provision.cli.common import Invocation
+from provision.cli.progress_bars import ProgressBars
 from provision.cluster.events import Event, Notice, Result
 from provision.doctor.findings import Finding
 from provision.jobs.events import Detached, JobEnd, Log, Plan, Restart, Waiting
@@ -18,7 +21,10 @@ if TYPE_CHECKING:
 
 
 def viewer(invocation: Invocation) -> Callable[[Event], None]:
-    return _say_json if invocation.as_json else _View(invocation).show
+    if invocation.as_json:
+        return ProgressBars(_say_json).show
+    view = _View(invocation)
+    return ProgressBars(view.show, view.label if output.is_terminal() else None).show
 
 
 def _say_json(event: Event) -> None:
@@ -49,11 +55,12 @@ class _View:
         self._command = invocation.command
         self._launcher = "launcher"
 
+    def label(self, log: Log) -> str:
+        return click.style(f"[{log.node} {self._launcher if log.rank is None else f'rank {log.rank}'}]", "cyan")
+
     def show(self, event: Event) -> None:
         if isinstance(event, Log):
-            label = click.style(
-                f"[{event.node} {self._launcher if event.rank is None else f'rank {event.rank}'}]", "cyan"
-            )
+            label = self.label(event)
             output.say("\n".join(f"{label} {output.plain(line)}" for line in event.lines))
         elif isinstance(event, Notice) and event.warning:
             output.warn(event.message)
@@ -81,13 +88,19 @@ class _View:
         ranks = sum(one.ranks for one in plan.nodes)
         what = f"{ranks} {'GPU' if plan.on_gpus else 'CPU'} rank{'s' * (ranks > 1)} under {plan.launcher} on {where}"
         output.say(f"Job {plan.job}: {what}" + (f", attempt {plan.attempt}" if plan.attempt > 1 else ""))
+        if plan.launcher == "command" and len({one.ranks for one in plan.nodes}) > 1:
+            output.warn("NPROC_PER_NODE differs between the nodes. If the command needs them equal, change --np.")
         for one, commands in zip(plan.nodes, plan.commands, strict=False):
             output.say(f"\n# {one.node}: ranks {one.first_rank} to {one.first_rank + one.ranks - 1}")
             output.say(shlex.join(commands["command"]))
             for line in commands["setup"].splitlines():
                 output.say(f"# before the launcher: {line}")
-            script = f"python -u {shlex.join(commands['rank_command'])}"
-            output.say(f"# where rank.py runs, for each rank: {_assignments(commands['rank_env'])} {script}")
+            program, *words = commands["rank_command"]
+            script = shlex.join(["bash", *words] if program == SHELL else ["python", "-u", program, *words])
+            if not LAUNCHERS[plan.launcher].runs_once:
+                output.say(f"# where rank.py runs, for each rank: {_assignments(commands['rank_env'])} {script}")
+            elif plan.launcher == "command" or one.first_rank == 0:
+                output.say(f"# which runs, once: {_assignments(commands['rank_env'])} {script}")
             for env in commands["each_rank"]:
                 output.say(f"# one of them also has: {_assignments(env)}")
         if plan.commands:
@@ -96,6 +109,8 @@ class _View:
     def _show_end(self, end: JobEnd) -> None:
         if end.state == "succeeded":
             output.say(click.style(f"Job {end.job} succeeded in {end.seconds:.0f} s.", fg="green"))
+            for line in end.message.splitlines() if end.backend == "ssh" else ():
+                output.warn(line)
         else:
             heading = click.style(f"Job {end.job} {end.state} after {end.seconds:.0f} s:", fg="red", bold=True)
             output.say(f"{heading} {output.plain(end.message)}", err=True)

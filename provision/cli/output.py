@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,8 @@ _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 _writing = threading.Lock()
+_live_line = ""  # on the terminal's last row, below all that is said
+_ERASE_ROW = "\r\x1b[K"
 
 
 def plain(text: str) -> str:
@@ -27,11 +30,42 @@ def say(text: str = "", err: bool = False) -> None:
     stream = sys.stderr if err else sys.stdout
     with _writing:
         try:
+            if _live_line:
+                _draw("")
             click.echo(text, file=stream)
+            if _live_line:
+                _draw(_live_line)
         except BrokenPipeError:
             # Said once. Python would otherwise fail again when it flushes at exit, and change the exit code.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
             raise
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def set_live_line(label: str = "", text: str = "") -> None:
+    """Show this on a terminal in place of the line that was set before. With no arguments, erase that."""
+    global _live_line
+    room = shutil.get_terminal_size().columns - len(click.unstyle(label)) - 2
+    with _writing:
+        before, _live_line = _live_line, f"{label} {_shortened(plain(text), room)}" if text else ""
+        if _live_line != before:
+            _draw(_live_line)
+
+
+def _shortened(text: str, width: int) -> str:
+    """A bar has its figures at both ends, so the middle goes."""
+    if len(text) <= width:
+        return text
+    head = max(width // 3, 0)
+    return f"{text[:head]}…{text[len(text) - max(width - head - 1, 0) :]}"
+
+
+def _draw(line: str) -> None:
+    # With wrapping off, since wide characters could spill into a row that would never be erased.
+    click.echo(f"{_ERASE_ROW}\x1b[?7l{line}\x1b[?7h" if line else _ERASE_ROW, nl=False)
 
 
 def say_json(**fields: object) -> None:

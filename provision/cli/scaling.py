@@ -20,8 +20,14 @@ if TYPE_CHECKING:
 @click.option("--cap", metavar="10G,1G", multiple=True, help="Run again with each node sending at most this, in bit/s.")
 @click.option("--per-node", metavar="N", type=click.IntRange(1), help="Ranks a node. Default: its GPUs, or 1 on CPUs.")
 @click.option("--script", metavar="FILE", help="Default: train_script, or else the bundled benchmark.")
+@click.option("-m", "--module", metavar="NAME", help="A module to run in place of a script.")
+@click.option("--command", metavar="LINE", help="A shell line to run once on each node, in place of a script.")
+@click.option("--requirements", metavar="FILE", help="requirements.txt, pyproject.toml or uv.lock, to install.")
+@click.option("--include", metavar="PATTERN", multiple=True, help="Ship files that the snapshot leaves out.")
 @click.option("--launcher", metavar="L", help="As for train.")
-@click.option("--job", "job_file", metavar="FILE", help="A job file. Its sizes, restarts, output and hook are unused.")
+@click.option(
+    "--job", "job_file", metavar="FILE", help="A job file. Its name, sizes, restarts, output, hook are unused."
+)
 @click.option("--image", metavar="NAME", help="An image from `image list`. Default: train.")
 @limit_option
 @click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable for every rank.")

@@ -7,6 +7,8 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from provision.agent.jobs import masking
+from provision.agent.jobs.launchers import LAUNCHERS
 from provision.agent.jobs.record import Attempt, Outcome, Record
 from provision.doctor import missing_files, missing_modules
 from provision.doctor.explain import read
@@ -71,6 +73,9 @@ class _Inquest:
         self._roster, self._record, self._attempt = roster, record, attempt
         self._told: dict[str, Mapping[str, Any]] = {}
         self._unread = dict.fromkeys(skip, "it does not answer")
+        launcher = LAUNCHERS.get(record.spec.launcher)  # a newer release may have more
+        self._runs_once = bool(launcher and launcher.runs_once)
+        self._node_label = record.spec.launcher if self._runs_once else "launcher"
 
     def findings(self) -> list[Finding]:
         outcome, nodes = self._attempt.outcome, self._attempt.nodes
@@ -103,6 +108,9 @@ class _Inquest:
             "size": min(max(_LOG_BYTES // max(ranks, 1), 1 << 15), 1 << 18),
         }
         replies, errors = self._roster.ask(names, "evidence", lambda name: {**question, "folders": self._folders(name)})
+        secrets = masking.secret_values(record.spec.env)
+        for log in (log for reply in replies.values() for log in reply["logs"]):
+            log["lines"] = [masking.mask(line, secrets) for line in log["lines"]]
         self._told |= replies
         self._unread |= {name: error.cause for name, error in errors.items()}
 
@@ -120,7 +128,7 @@ class _Inquest:
         logs = [(name, log) for name in told for log in told[name]["logs"] if only_rank in (None, log["rank"])]
         for name, log in sorted(logs, key=lambda pair: (pair[1]["rank"] is None, -pair[1]["age"])):
             rank = log["rank"]
-            read(scan, log["lines"], Speaker(name, rank, source="launcher" if rank is None else f"rank {rank}"))
+            read(scan, log["lines"], Speaker(name, rank, source=self._node_label if rank is None else f"rank {rank}"))
         if outcome and outcome.node and outcome.state == "failed" and "exited" in outcome.message:
             scan.exited(Speaker(outcome.node, outcome.rank), outcome.code, outcome.message)
         was_killed = any(sign.signature.kind == "killed" for sign in scan.signs)
@@ -143,6 +151,8 @@ class _Inquest:
 
     def _exit(self, outcome: Outcome) -> list[Finding]:
         blame = self._blame([outcome.node], outcome.rank)
+        if self._runs_once and not self._last_words(outcome.node, outcome.rank):  # the command has redirected them
+            blame = self._blame([outcome.node])
         if blame.is_indirect or outcome.rank is None or blame.findings()[0].kind == "nccl-error":
             wider = self._blame(self._attempt.nodes)
             # Once one rank has failed, all the others are told to stop.
@@ -170,7 +180,7 @@ class _Inquest:
 
     def _last_words(self, node: str, rank: int | None, count: int = _LAST_LINES) -> list[str]:
         logs = (log for log in self._told.get(node, {}).get("logs", ()) if log["rank"] == rank)
-        who = "launcher" if rank is None else f"rank {rank}"
+        who = self._node_label if rank is None else f"rank {rank}"
         return [f"[{node} {who}] {line[:400]}" for log in logs for line in log["lines"] if line.strip()][-count:]
 
     def _with_mount(self, finding: Finding, path: str) -> Finding:
@@ -197,7 +207,9 @@ class _Inquest:
         known = self._blame(self._attempt.nodes).findings()
         known = [one for one in known if one.kind not in ("stopped", "lost-peer", "unknown")]
         ranks = [(log["age"], name, log["rank"]) for name, told in self._told.items() for log in told["logs"]]
-        quietest = sorted((one for one in ranks if one[2] is not None), reverse=True)[:_LAST_LINES]
+        quietest = sorted(
+            (one for one in ranks if one[2] is not None or self._runs_once), key=lambda one: one[0], reverse=True
+        )[:_LAST_LINES]
         stalled = Finding(
             list(dict.fromkeys([*(name for _, name, _ in quietest), *self._attempt.nodes])),
             "error",

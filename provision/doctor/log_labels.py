@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 _HOST = r"[A-Za-z0-9][\w.-]*"
-_LAUNCHERS = "torchrun|torchrun-elastic|horovodrun|dlrover-run|env|tf-config|launcher"
+_LAUNCHERS = "torchrun|torchrun-elastic|horovodrun|accelerate|deepspeed|ray|command|dlrover-run|env|tf-config|launcher"
 _TIME = r"(?:\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,]*(?:Z|[+-]\d\d:?\d\d)?|[A-Z][a-z]{2} +\d+ \d\d:\d\d:\d\d)"
 _LABELS = re.compile(
     "".join(

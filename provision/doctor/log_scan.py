@@ -33,6 +33,7 @@ _WARNING = re.compile(
 _ERROR = re.compile(
     r"\b(?:ERROR|FATAL|CRITICAL|NCCL WARN)\b|^(?:[\w./-]+: )*(?:[Ee]rror|[Ff]atal(?: \w+)*):|^\[?[EF]\d{3,4} "
 )
+_FAILED_COMMAND = re.compile(r"CalledProcessError|\b12[67]\b")
 _PLACE = re.compile(r"NCCL INFO .*\brank (\d+) n[rR]anks \d+.*Init")
 _SECRET = re.compile(r"(?i)(?<=token=)\S+|(?<=password=)\S+|(?<=secret=)\S+|(?<=api_key=)\S+|\bhf_[A-Za-z0-9]{30,}")
 _CLUES = (
@@ -254,6 +255,9 @@ class Scan:
             if frame and sign.speaker.rank is not None and sign.signature.role == "cause":
                 for earlier in voice.signs.values():  # one process dies of only one exception
                     earlier.is_past |= earlier.is_raised and earlier.signature.role == "cause"
+            if not _FAILED_COMMAND.search(sign.text):
+                for earlier in voice.signs.values():
+                    earlier.is_past |= earlier.signature.shell
             voice.raised = sign
             self._keep(voice, sign)
         voice.message_lines = _MESSAGE_LINES * sign.text.endswith(":")
@@ -273,6 +277,8 @@ class Scan:
     def _keep(self, voice: _Voice, sign: Sign) -> None:
         kind = sign.signature.kind
         old = voice.signs.get(kind)
+        if old and sign.signature.shell:
+            old.is_past = True
         if (
             old
             and not old.is_survived

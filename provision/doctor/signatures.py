@@ -49,6 +49,7 @@ class Signature:
     signal: int = 0
     unless: Sequence[str] = ()
     warns: bool = False
+    shell: bool = False
     cause: str = ""
     fix: str = ""
 

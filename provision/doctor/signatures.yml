@@ -8,6 +8,7 @@
 # unless   Entries that say more, if the log has them too. `any` is every cause. Its own name stands for a line
 #          of its kind that gives more values.
 # warns    It counts in a warning too, though it then is never taken for the failure while another error is there.
+# shell    A shell goes on after it, so it is not the failure if an exception, or another line of its kind, follows.
 # cause, fix   {node} is the node's name. <A part in angle brackets> is left out if a value in it is unknown.
 
 # Noise
@@ -278,7 +279,35 @@ wrong-build:
 missing-program:
   match: ["{program:torchrun|horovodrun|mpirun|dlrover-run|orted|python3?}: {how:(?:command )?}not found"]
   cause: "{program} is not in the image, or not on its PATH"
-  fix: Install it, activate its environment with --setup, or choose another --launcher.
+  fix: Install it with --requirements, activate its environment with --setup, or choose another --launcher.
+
+missing-launcher:
+  match: ["gpufab: the image has no {program}"]
+  cause: "{program} is not in the image, or not on its PATH"
+  fix: Install it with --requirements, activate its environment with --setup, or use an image that has it.
+
+missing-command:
+  shell: true
+  match:
+    - '{program:(?<![\w.+-])[\w.+-]+}: command not found'
+    - '{prefix:sh: (?:line )?\d+: (?:exec: )?}{program:[\w.+-]+}: not found'
+    - 'env: {opening:\W?}{program}{closing:\W?}: No such file or directory'
+  cause: the command {program} is not on the PATH
+  fix: Check its spelling. Install it with --requirements or in the image, or activate its environment with --setup. For a file of the project, write ./ before its name.
+
+missing-script:
+  shell: true
+  match:
+    - '{prefix:(?:sh: line \d+|^bash): (?:cd: )?}{path:[^\s:]+}: No such file or directory'
+    - '{prefix:sh: \d+: }{path:[^\s:]*/[^\s:]+}: not found'
+  cause: "{path} is not there"
+  fix: Check the path. A job starts in the directory where `train` was typed, and has only the files that were shipped.
+
+not-executable:
+  shell: true
+  match: ['{prefix:sh: (?:line )?\d+: }{path:[^\s:]+}: Permission denied']
+  cause: the shell may not run or open {path}
+  fix: If it is a script of the project, run `chmod +x` on it, or put `bash` before it.
 
 missing-file:
   match: ["FileNotFoundError: [Errno 2] No such file or directory: '{path}'", "can't open file '{path}': [Errno 2]"]

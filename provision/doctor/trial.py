@@ -8,9 +8,10 @@ from typing import Any
 
 from provision import shipped
 from provision.agent.jobs import cap
+from provision.agent.jobs.launchers import LAUNCHERS
 from provision.cluster.events import Emit, Event
 from provision.errors import GpufabError
-from provision.jobs.events import JobEnd, Log
+from provision.jobs.events import JobEnd, Log, Plan
 from provision.jobs.request import Request
 from provision.jobs.roster import Roster
 from provision.jobs.spec import Draft, specify
@@ -65,12 +66,18 @@ def run(roster: Roster, draft: Draft, image: str = "train", overhear: Emit = lam
     """A job that succeeds leaves no record. One that fails stays, for `logs` and `explain`."""
     lines: list[str] = []
     carried: dict[str, int] = {}
+    first_nodes: list[str] = []
+    runs_once = LAUNCHERS[draft.spec.launcher].runs_once
 
     def listen(event: Event) -> None:
-        if isinstance(event, Log) and event.rank == 0:
+        if isinstance(event, Plan):
+            first_nodes.append(event.nodes[0].node)
+        elif isinstance(event, Log) and event.rank == 0:
             lines.extend(event.lines)
         elif isinstance(event, Log) and event.rank is None:
             carried.update((event.node, int(count)) for count in cap.CARRIED.findall("\n".join(event.lines)))
+            if runs_once and event.node in first_nodes:  # rank 0's lines may be among the command's
+                lines.extend(event.lines)
         overhear(event)
 
     with _heard_by(roster, listen):

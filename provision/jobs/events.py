@@ -43,13 +43,27 @@ class Restart(Event):
 
 @dataclass(frozen=True)
 class Log(Event):
-    """Lines from one rank, or from the node's launcher (rank None)."""
+    """Lines from one rank, or from the node's launcher or command (rank None)."""
 
     event = "log"
     node: str
     rank: int | None
     lines: list[str]
     attempt: int
+
+
+@dataclass(frozen=True)
+class Bar(Event):
+    """The latest drawing of a progress bar, or no text if it was erased. It stands until its rank's next event."""
+
+    event = "bar"
+    node: str
+    rank: int | None
+    text: str
+    attempt: int
+
+    def as_log(self) -> Log:
+        return Log(self.node, self.rank, [self.text], self.attempt)
 
 
 @dataclass(frozen=True)

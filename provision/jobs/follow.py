@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from provision.agent.jobs import masking
 from provision.agent.jobs.record import Record
 from provision.cluster.events import Event, Notice
 from provision.errors import GpufabError
-from provision.jobs.events import JobEnd, Log, Plan, Restart, Waiting
+from provision.jobs.events import Bar, JobEnd, Log, Plan, Restart, Waiting
 from provision.jobs.roster import Roster
 from provision.ssh import Session
 
@@ -47,10 +48,11 @@ class Follower:
         self._roster, self._emit = roster, roster.emit
         self._wants_logs, self._ranks = logs, list(ranks)
         self._watches: dict[str, _Watch] = {}
-        self._logs: queue.Queue[Log] = queue.Queue(64)
+        self._logs: queue.Queue[Log | Bar] = queue.Queue(64)
         self._updating = threading.Lock()
         self._closed = threading.Event()
         self._recent: dict[tuple[int, str, int | None], collections.deque[str]] = {}
+        self._bars: dict[tuple[int, str, int | None], str] = {}
         self._announced = self._skipped = after
         self._waiting: Waiting | None = None
         self._preparing = ""
@@ -125,7 +127,12 @@ class Follower:
         except queue.Empty:
             return False
         self._narrate()
-        self._recent.setdefault((log.attempt, log.node, log.rank), collections.deque(maxlen=8)).extend(log.lines)
+        source = (log.attempt, log.node, log.rank)
+        if isinstance(log, Bar):
+            self._bars[source] = log.text
+        else:
+            self._bars.pop(source, None)
+            self._recent.setdefault(source, collections.deque(maxlen=8)).extend(log.lines)
         self._emit(log)
         return True
 
@@ -152,7 +159,7 @@ class Follower:
             self.update(Record.parse(reply["record"]))
         watch.heard, watch.alive, watch.failing_since = time.monotonic(), reply["alive"], None
         watch.given_up = False
-        for log in _logs_of(name, reply["logs"], watch.offsets):
+        for log in _logs_of(record, name, reply["logs"], watch.offsets):
             while log.attempt > self._skipped and not self._closed.is_set():
                 with contextlib.suppress(queue.Full):
                     self._logs.put(log, timeout=1)
@@ -199,8 +206,11 @@ class Follower:
 
     def _end(self, why_lost: str = "") -> JobEnd:
         record = self.record
-        at_fault = (len(record.attempts), record.outcome.node, record.outcome.rank) if record.outcome else None
-        return job_end(record, why_lost, list(self._recent.get(at_fault, ())) if at_fault else [])
+        if not record.outcome:
+            return job_end(record, why_lost)
+        at_fault = (len(record.attempts), record.outcome.node, record.outcome.rank)
+        unfinished = filter(None, [self._bars.get(at_fault)])
+        return job_end(record, why_lost, [*self._recent.get(at_fault, ()), *unfinished])
 
 
 def _question(
@@ -216,10 +226,14 @@ def _question(
     }
 
 
-def _logs_of(name: str, pieces: list[dict[str, Any]], offsets: dict[str, int]) -> Iterator[Log]:
+def _logs_of(record: Record, name: str, pieces: list[dict[str, Any]], offsets: dict[str, int]) -> Iterator[Log | Bar]:
+    secrets = masking.secret_values(record.spec.env)
     for piece in pieces:
         offsets[piece["name"]] = piece["offset"]
-        yield Log(name, piece["rank"], piece["lines"], piece["attempt"])
+        if piece["lines"]:
+            yield Log(name, piece["rank"], [masking.mask(line, secrets) for line in piece["lines"]], piece["attempt"])
+        if piece["bar"]:
+            yield Bar(name, piece["rank"], masking.mask(piece["bar"], secrets).rstrip(), piece["attempt"])
 
 
 def announce(record: Record, number: int) -> Iterator[Event]:
@@ -257,10 +271,18 @@ def replay(roster: Roster, record: Record, ranks: Collection[int]) -> None:
                 roster.emit(Notice(message.text, message.warning))
         for name in (name for name in attempt.nodes if name not in roster.silent):
             is_behind = True
+            bars: dict[int | None, Bar] = {}
             while is_behind:
                 with roster.fleet.blaming(name):
                     pieces = roster.call(name, "watch", **_question(record, offsets[name], ranks, False))["logs"]
                 pieces = [piece for piece in pieces if piece["attempt"] <= attempt.number]
-                for log in _logs_of(name, pieces, offsets[name]):
-                    roster.emit(log)
+                for log in _logs_of(record, name, pieces, offsets[name]):
+                    if isinstance(log, Bar):
+                        bars[log.rank] = log
+                    else:
+                        bars.pop(log.rank, None)
+                        roster.emit(log)
                 is_behind = any(piece["has_more"] or piece["attempt"] < attempt.number for piece in pieces)
+            for bar in bars.values():
+                if bar.text:
+                    roster.emit(bar.as_log())

@@ -22,9 +22,21 @@ while IFS= read -r gpufab_line; do
     if eval "[ \"\${$gpufab_name-}\" = \"\${gpufab_line#*=}\" ]"; then unset "$gpufab_name"; fi
 done </gpufab/key/sources.env
 
+needs=$(cat /gpufab/kit/needs 2>/dev/null)
+if [ -n "$needs" ] && ! command -v "$needs" >/dev/null; then
+    echo "gpufab: the image has no $needs. Install it with --requirements, or use an image that has it."
+    exit 127
+fi
+# For ranks that sshd starts. See rank.py.
+if [ -f /gpufab/key/id_ed25519 ]; then
+    (umask 077 && cat /proc/self/environ >/gpufab/run/environment)
+fi
+
 beside=$GPUFAB_BESIDE
 unset GPUFAB_BESIDE
 if [ -n "$beside" ]; then
     eval "sh /gpufab/kit/enter.sh $beside" &
 fi
-exec sh /gpufab/kit/enter.sh "$@"
+# Not with exec: the launcher would take what the set-up line left running for its own children.
+sh /gpufab/kit/enter.sh "$@"
+exit $?

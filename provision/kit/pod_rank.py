@@ -11,26 +11,24 @@ import json
 import os
 import re
 import select
-import signal
-import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterable
+from typing import Iterable
 
-if TYPE_CHECKING:
-    from provision.kit import rank as kit
-else:
-    import rank as kit
+from processes import STOP, Program, stop_event
+from streams import LOST_A_PEER, masked, raw, say
 
+RUN = Path("/gpufab/run")
 SECRETS = Path("/gpufab/secrets")
 PIECE = select.PIPE_BUF - 64  # a longer write could be cut by another rank's
 VICTIM_SECONDS = 5
+CHILD_SECONDS = 60  # for what a finished rank has left running
 
 
 def copy_labelled(chunks: Iterable[bytes], rank: int, last: collections.deque[bytes]) -> None:
-    def say(line: bytes) -> None:
+    def put(line: bytes) -> None:
         last.append(line)
         for at in range(0, len(line) or 1, PIECE):
             os.write(1, b"[rank %d] %s\n" % (rank, line[at : at + PIECE]))
@@ -41,48 +39,45 @@ def copy_labelled(chunks: Iterable[bytes], rank: int, last: collections.deque[by
         if len(held) > PIECE:  # a progress bar, which never ends its line
             lines, held = [*lines, held], b""
         for line in lines:
-            say(re.sub(rb"(?s).*\r(?=.)", b"", line.rstrip(b"\r")) if b"\r" in line else line)
+            put(re.sub(rb"(?s).*\r(?=.)", b"", line.rstrip(b"\r")) if b"\r" in line else line)
     if held:
-        say(held)
+        put(held)
 
 
 def main() -> int:
-    rank, told_to_stop = int(os.environ["RANK"]), threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: told_to_stop.set())
-    running = kit.RUN / f"{rank}.running"
+    rank, told_to_stop = int(os.environ["RANK"]), stop_event()
+    running = RUN / f"{rank}.running"
     running.touch()
     secrets = {os.fsencode(path.name): path.read_bytes() for path in SECRETS.glob("[!.]*")}
-    with open(kit.RUN / f"{os.environ['LOCAL_RANK']}.starts", "ab") as starts:  # it outlasts the container's restart
+    with open(RUN / f"{os.environ['LOCAL_RANK']}.starts", "ab") as starts:  # it outlasts the container's restart
         starts.write(b".")
         attempt = starts.tell()
     command = json.loads(os.environ.pop("GPUFAB_COMMAND"))
-    child = subprocess.Popen(
-        [sys.executable, "-u", *command],
-        env={**os.environb, **secrets, b"GPUFAB_ATTEMPT": b"%d" % attempt},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    assert child.stdout
-    source = child.stdout.fileno()
+    env = {**os.environb, **secrets, b"GPUFAB_ATTEMPT": b"%d" % attempt}
+    source, inlet = os.pipe()
+    argv = [raw(word) for word in (sys.executable, "-u", *command)]
+    program = Program(argv, env, told_to_stop, stdout=inlet, stderr=inlet)
     last: collections.deque[bytes] = collections.deque(maxlen=30)
-    chunks = kit.masked(iter(lambda: os.read(source, 65536), b""), secrets.values())
+    chunks = masked(iter(lambda: os.read(source, 65536), b""), secrets.values())
     copier = threading.Thread(target=copy_labelled, args=(chunks, rank, last), daemon=True)
     copier.start()
-    threading.Thread(target=kit.stop_when_told, args=(child, told_to_stop), daemon=True).start()
-    status, ended = child.wait(), time.time()
+    program.exited.wait()
+    code, ended = program.code, time.time()
+    if not code:
+        program.await_children(CHILD_SECONDS, lambda message: say(inlet, message))
+    elif told_to_stop.is_set():
+        program.all_gone.wait()
+    os.close(inlet)
     copier.join(2)  # what the script left behind may hold the pipe open
-    code = 128 - status if status < 0 else status
-    has_lost_a_peer = bool(code and kit.LOST_A_PEER.search(b"\n".join(list(last))))
+    has_lost_a_peer = bool(code and LOST_A_PEER.search(b"\n".join(list(last))))
     victim = has_lost_a_peer or bool(code and told_to_stop.is_set())
     with contextlib.suppress(OSError):
         running.write_text(json.dumps({"rank": rank, "code": code, "victim": victim, "at": ended, "attempt": attempt}))
-        running.rename(kit.RUN / f"{rank}.exit")
+        running.rename(RUN / f"{rank}.exit")
     if has_lost_a_peer:  # so that the rank at fault ends first, and it is that rank's pod that Kubernetes keeps
         told_to_stop.wait(VICTIM_SECONDS)
     # After `stop`, a launcher that saw this rank fail would kill those that are still saving.
-    while code and kit.STOP.exists() and any(kit.RUN.glob("*.running")):
+    while code and STOP.exists() and any(RUN.glob("*.running")):
         time.sleep(0.1)
     return code
 

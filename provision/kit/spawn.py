@@ -1,15 +1,15 @@
 """The launcher for frameworks that bring none: starts this node's ranks, each with its own variables."""
 
-import json
 import os
 import subprocess
 import sys
 
+from job_files import Job
+
 
 def main() -> int:
     kit = os.path.dirname(os.path.abspath(__file__))
-    with open(f"{kit}/job.json", encoding="utf-8") as file:
-        each_rank = json.load(file)["each_rank"]
+    each_rank = Job().each_rank
     ranks = [subprocess.Popen([sys.executable, f"{kit}/rank.py"], env={**os.environ, **env}) for env in each_rank]
     for _ in ranks:
         if os.wait()[1]:

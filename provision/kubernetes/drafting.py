@@ -7,6 +7,7 @@ from pathlib import Path
 
 from provision import shipped
 from provision.agent.jobs.launchers import LAUNCHERS
+from provision.agent.jobs.spec import COMMAND
 from provision.cluster.events import Emit, Notice
 from provision.cluster.fleet import Fleet
 from provision.cluster.kubernetes import kubernetes_members, kubernetes_name
@@ -25,7 +26,7 @@ from provision.kubernetes.job import CODE, Job
 from provision.kubernetes.kinds import KINDS
 from provision.kubernetes.options import Options, Volume, read_options
 
-_KIT = ("pod.sh", "pod.py", "pod_rank.py", "rank.py")
+_KIT = ("pod.sh", "pod.py", "pod_rank.py", "processes.py", "streams.py")
 _MOST_CODE = 16_000_000  # it is kept in etcd, beside all that the cluster knows
 _BY_LAUNCHER = {"dlrover-run": "elasticjob"}
 _PLACE = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG", "NODE_NUM")
@@ -34,8 +35,12 @@ _PLACE = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTE
 def draft(request: Request, fleet: Fleet | None, client: Client, cwd: Path, emit: Emit, reach: images.Reach) -> Job:
     """Whatever can be refused without the cluster is refused before it is asked."""
     flag = client.choice.namespace
-    options = read_options([*request.kubernetes, *[("namespace", Node(flag, 1, flag), "--namespace")] * bool(flag)])
+    given = [*request.kubernetes, *[("namespace", Node(flag, 1, flag), "--namespace")] * bool(flag)]
+    if request.name and not any(key == "name" for key, _, _ in given):
+        given.append(("name", Node(request.name, 1, request.name), "--name"))
+    options = read_options(given)
     settings = fleet.first if fleet else default_settings()
+    _refuse_ssh_options(request, settings)
     code = _code(request, options, fleet, settings, cwd)
     if code.snapshot.summary:
         emit(Notice(code.snapshot.summary))
@@ -97,6 +102,25 @@ def draft(request: Request, fleet: Fleet | None, client: Client, cwd: Path, emit
     return job
 
 
+def _refuse_ssh_options(request: Request, settings: Settings) -> None:
+    given = {
+        "--min-np": request.min_np,
+        "--stall-timeout": request.stall_timeout,
+        "--on-end": request.on_end,
+        "--command": request.command,
+        "--module": request.module,
+        "--requirements": request.requirements,
+    }
+    for flag, value in given.items():
+        if value:
+            raise InputError(f"{flag} works only over SSH", "Leave it out, or use --backend ssh.")
+    if request.requirements is None and settings.text("train_requirements"):
+        fix = "Add --requirements '' to run with the image's own packages, or use --backend ssh."
+        raise settings.error("train_requirements", "works only over SSH", fix)
+    if request.nodes:
+        raise InputError("--nodes works only over SSH", "Give --np and --per-node, or use --backend ssh.")
+
+
 def _code(request: Request, options: Options, fleet: Fleet | None, settings: Settings, cwd: Path) -> Code:
     if request.kind and request.kind not in KINDS:
         raise InputError(f"{request.kind[:40]!r} is not a kind of workload", f"Use {', '.join(KINDS)}.")
@@ -107,8 +131,12 @@ def _code(request: Request, options: Options, fleet: Fleet | None, settings: Set
         script = request.script or settings.text("train_script")
         if not script:
             raise InputError("with `ship_code: false` there is no bundled example", "Name the image's with --script.")
+        if request.include:
+            raise InputError("with `ship_code: false` nothing is shipped, so --include has no effect", "Leave it out.")
         return Code(launcher or "torchrun", script, Snapshot(cwd, ()), "in the image")
     code = find_code(request, launcher, settings, fleet.private_files if fleet else (), cwd)
+    if code.entry == COMMAND:
+        raise InputError("a script that is not Python works only over SSH", "Give a Python one, or use --backend ssh.")
     if options.workdir:
         return dataclasses.replace(code, script=f"{CODE}/{code.script}")
     return code
@@ -118,6 +146,8 @@ def _kind_and_launcher(request: Request, launcher: str) -> tuple[str, str]:
     kind = request.kind or _BY_LAUNCHER.get(launcher, "job")
     if launcher == "horovodrun":
         raise InputError("horovodrun needs SSH between containers, which pods do not have", "Use --backend ssh.")
+    if not any(launcher in one.launchers for one in KINDS.values()):
+        raise InputError(f"the launcher {launcher} works only over SSH", "Use --backend ssh, or --launcher torchrun.")
     if launcher not in KINDS[kind].launchers:
         fits = " or ".join(name for name, one in KINDS.items() if launcher in one.launchers)
         raise InputError(f"a {KINDS[kind].title} cannot run {launcher}", f"Use the kind {fits}, or another launcher.")
@@ -127,9 +157,6 @@ def _kind_and_launcher(request: Request, launcher: str) -> tuple[str, str]:
 
 def _refuse_what_is_lost(request: Request, options: Options, kind: str, launcher: str, is_own: bool) -> None:
     """Nothing that was asked for is passed over in silence."""
-    given = {"--min-np": request.min_np, "--stall-timeout": request.stall_timeout, "--on-end": request.on_end}
-    for flag in filter(given.get, given):
-        raise InputError(f"{flag} works only over SSH", "Leave it out, or use --backend ssh.")
     if request.limit and not is_own:
         raise InputError("--limit names hosts of the inventory's own cluster", "Use `node_selector`.")
     foreign = {name for one in KINDS.values() for name in one.own_options} - {*KINDS[kind].own_options}

@@ -33,6 +33,7 @@ def ask(job: Request, nodes: Sequence[str], caps: Sequence[str], per_node: int |
             raise InputError(f"{name} could lead the job round its cap", "Choose the network with train_network.")
     # A run that resumed from another's checkpoint, or that restarted, would measure something else.
     once = dataclasses.replace(job, np=None, min_np=None, max_restarts=0, wait=False, output="", checkpoints="")
+    once = dataclasses.replace(once, nodes=None, name="")
     return Question(once, read_counts(nodes), read_caps(caps), per_node, skip)
 
 

@@ -44,11 +44,13 @@ class Study:
 
     def __init__(self, roster: Roster, question: Question, cwd: Path, overhear: Emit = lambda _: None) -> None:
         self._roster, self._question, self._overhear = roster, question, overhear
-        self._is_bundled = not (question.job.script or roster.fleet.first.text("train_script"))
+        job = question.job
+        self._is_bundled = not (job.script or job.module or job.command or roster.fleet.first.text("train_script"))
         draft = self._draft(question.job, cwd)
         self._first = _Packed(**vars(draft), packed=draft.parcel())
-        if self._is_bundled and self._first.spec.launcher == "tf-config":
-            raise InputError("the bundled benchmark is not for tf-config", "Give --script, or --launcher torchrun.")
+        if self._is_bundled and self._first.spec.launcher in ("tf-config", "ray", "command"):
+            cause = f"the bundled benchmark is not for {self._first.spec.launcher}"
+            raise InputError(cause, "Give --script, or --launcher torchrun.")
         self._team = team.gather(roster, self._first.spec, question)
         everyone = trial.pinned(self._first, self._team.ranks(len(self._team.offers)))
         self._offers: Sequence[Offer] = Submission(roster, everyone, question.job.image).placed_on

@@ -36,7 +36,7 @@ def test_a_log_is_read_in_whole_lines_however_it_was_written(tmp_path):
         while file.tell() < len(data):
             file.write(data[file.tell() :][: chance.randint(1, 9)])
             lines += read_all(offsets, finished=0)
-    assert lines + read_all(offsets, finished=1) == data.decode().splitlines()
+    assert lines + read_all(offsets, finished=1) == ["é one", "", "20%", *["lasté one", "", "20%"] * 39, "last"]
 
 
 def test_a_lower_term_is_refused_and_an_older_record_ignored():
@@ -61,7 +61,7 @@ def test_tickets_keep_their_order_and_expire_unless_renewed(monkeypatch):
 
 
 def test_secrets_are_masked_wherever_the_stream_is_cut():
-    module = importlib.util.spec_from_file_location("rank", Path(paths.__file__).parents[1] / "kit/rank.py")
+    module = importlib.util.spec_from_file_location("rank", Path(paths.__file__).parents[1] / "kit/streams.py")
     rank = importlib.util.module_from_spec(module)
     module.loader.exec_module(rank)
     text, chance = b"abab.ababab s3cret s3cret-long s3cre", random.Random(2)
@@ -69,3 +69,25 @@ def test_secrets_are_masked_wherever_the_stream_is_cut():
         cuts = sorted(chance.sample(range(len(text)), 6))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None])]
         assert b"".join(rank.masked(chunks, [b"abab", b"s3cret", b"s3cret-long", b"."])) == b"***.***ab *** *** s3cre"
+
+
+def test_a_bar_is_read_at_once_and_only_once_and_then_as_its_finished_line(tmp_path):
+    path = tmp_path / "jobs/j/logs/1/rank-0.log"
+    path.parent.mkdir(parents=True)
+    offsets = {}
+
+    def after(data):
+        with path.open("ab") as file:
+            file.write(data)
+        pieces = logs.read("j", offsets, [], 0)
+        offsets.update({piece["name"]: piece["offset"] for piece in pieces})
+        return [(piece["lines"], piece["bar"]) for piece in pieces]
+
+    assert after(b"start\n\r1%\r2%") == [(["start"], "2%")]
+    assert after(b"") == []
+    assert after(b"\r3%") == [([], "3%")]
+    assert after(b"\n") == [(["3%"], "")]
+    assert after(b"\rinner 1\x1b[A") == [([], "inner 1\x1b[A")]  # tqdm's second bar
+    assert after(b"\n\rinner 2\x1b[A\n") == [([], "inner 2")]
+    assert after(b"\r" + b"x" * 5000) == [([], "")]  # too long for a bar
+    assert after(b"y\n") == [(["x" * 5000 + "y"], "")]

@@ -15,7 +15,13 @@ STACKS = {
     "dlrover": [["dlrover[k8s]==0.6.1", "protobuf", "kubernetes==33.1.0"]],
     # tf_keras asks for `tensorflow`, which is the same again with GPU kernels.
     "tensorflow": [["tensorflow-cpu==2.22.0"], ["--no-deps", "tf_keras==2.22.0"]],
+    "accelerate": [["accelerate==1.16.0"]],
+    "deepspeed": [["deepspeed==0.20.4"]],
+    # With what the dashboard and the client server need, so that a test can see that neither is open.
+    "ray": [["ray[default,train]==2.61.0"]],
 }
+# PyPI has only the source of these. Their wheels are pure Python, and so fit the image wherever they are built.
+_FROM_SOURCE = ("deepspeed",)
 # The lab's image is Debian 12 with Python 3.11.
 _TAGS = ("manylinux1", "manylinux2010", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 37)))
 _FOR_IMAGE = (
@@ -50,8 +56,22 @@ def stack_wheels(stack, torch):
 
     def download(folder):
         pip = [sys.executable, "-m", "pip", "download", "--quiet", f"--dest={folder}", *_FOR_IMAGE]
+        fix = "Check that pip reaches its index."
+        if stack in _FROM_SOURCE:
+            build = [
+                sys.executable,
+                "-m",
+                "pip",
+                "wheel",
+                "--quiet",
+                "--no-deps",
+                "--use-pep517",
+                f"--wheel-dir={folder}",
+            ]
+            commands.run([*build, *STACKS[stack][0]], fix=fix, contained=False)
+            pip.append(f"--find-links={folder}")
         for arguments in STACKS[stack]:
-            commands.run([*pip, torch, *arguments], fix="Check that pip reaches its index.", contained=False)
+            commands.run([*pip, torch, *arguments], fix=fix, contained=False)
         (folder / torch.name).unlink()
 
     return cached(f"wheels-{stack}", (STACKS[stack], _FOR_IMAGE, torch.name), download)

@@ -299,3 +299,13 @@ def test_cublas_is_blamed_on_an_h20_only_as_a_condition():
 
 def test_json_that_is_nested_too_deeply_is_a_line_like_any_other():
     assert gist(explain('{"log":' + "[" * 3000, OOM)) == [("error", "gpu-out-of-memory")]
+
+
+def test_a_command_that_is_not_found_is_the_cause_unless_something_else_fails_after_it():
+    missing = "run.sh: line 2: nvidia-smi: command not found"
+    (found,) = explain(missing, "run.sh: line 3: trian: command not found")[:1]
+    assert (found.kind, found.cause) == ("missing-command", "the command trian is not on the PATH")
+    assert found.evidence == ["run.sh: line 3: trian: command not found"]
+    assert "ValueError: no labels" in explain(missing, traceback("ValueError: no labels"))[0].cause
+    checked = traceback("subprocess.CalledProcessError: Command 'nvidia-smi' returned non-zero exit status 127.")
+    assert explain(missing, checked)[0].kind == "missing-command"

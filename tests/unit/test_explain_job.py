@@ -92,3 +92,9 @@ def test_a_stopped_job_has_no_error_but_its_hang_is_pointed_out():
     nodes = Nodes(node1=node(0, "W a.cc:1] grad [missing ranks: 1]", "KeyboardInterrupt"), node2=node(1))
     (found,) = explain(nodes, outcome=Outcome("stopped", 130, "stopped by ann"))
     assert (found.severity, found.kind, found.nodes) == ("warning", "horovod-stall", ["node2"])
+
+
+def test_a_rank_whose_shell_finds_no_command_is_explained_by_that_line():
+    (found,) = explain(Nodes(node1=node(0), node2=node(1, "bash: x: command not found")), 127)
+    assert found.cause == "rank 1 on node2 failed first: the command x is not on the PATH"
+    assert found.evidence == ["[node2 rank 1] bash: x: command not found"]

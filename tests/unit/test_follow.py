@@ -41,7 +41,7 @@ class Node:
     name: str
 
     def call(self, _, offsets, **question):
-        piece = {"name": "log", "offset": 5, "rank": 0, "lines": ["done"], "attempt": 3}
+        piece = {"name": "log", "offset": 5, "rank": 0, "lines": ["done"], "bar": "", "attempt": 3}
         return {"record": ENDED, "alive": False, "logs": [] if offsets or self.name == "node3" else [piece]}
 
     def close(self):

@@ -12,7 +12,7 @@ from typing import Mapping
 
 from .. import paths
 from ..sources import network
-from . import store, users
+from . import masking, store, users
 from .crew import Crew
 from .record import Outcome, Record
 
@@ -50,7 +50,7 @@ def run(record: Record, node: str, outcome: Outcome, secrets: Mapping[str, str])
             os.killpg(child.pid, signal.SIGKILL)
             problem = f"it was ended after {_PATIENCE} s"
         text = os.pread(said.fileno(), 1 << 20, 0).decode(errors="replace")
-    for value in filter(None, secrets.values()):
+    for value in filter(None, [*secrets.values(), *masking.secret_values(spec.env)]):
         text = text.replace(value, "***")
     return problem and f"{problem}: {text.strip()[-500:]}".rstrip(": ")
 

@@ -7,6 +7,7 @@ and until when, and status.json how far it has gone.
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import signal
 import threading
@@ -69,8 +70,17 @@ class _Run:
         with contextlib.suppress(Failure):
             docker.discard(self.stage["container"])
         self._pid = 0
+        self._report_killed()
         cap.take_off(self._job, self.stage["logs"])
         self._say(ENDED, error=error)
+
+    def _report_killed(self) -> None:
+        """Say in the node's log what was cut off at the end of the grace period, since it may have been saving."""
+        names = sorted(os.path.basename(path).split(".")[0] for path in glob.glob(f"{self._folder}/run/*.running"))
+        ranks = [name for name in names if name.isdigit()]
+        if names and os.path.exists(f"{self._folder}/run/stop"):
+            who = f"rank {', '.join(ranks)}" if ranks else "the command"
+            logs.append(self.stage["logs"], f"gpufab: killed {who}, or a child of it, at the end of the grace period")
 
     def _run(self) -> None:
         stage = self.stage

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
@@ -11,6 +12,8 @@ from .. import paths, process
 
 _CHUNK = 64 * 1024
 _BLOCK = 1 << 17  # a multiple of every usual filesystem's block
+_LONGEST_BAR = 2048
+_UP_AND_DOWN = re.compile(rb"(?:\x1b\[A)+\n+")  # how tqdm redraws a bar below another
 
 
 def cap(folder: str, megabytes: int) -> None:
@@ -24,8 +27,19 @@ def cap(folder: str, megabytes: int) -> None:
             process.run(["fallocate", "--punch-hole", f"--offset={start}", f"--length={length}", path], 5)
 
 
+def append(folder: str, line: str) -> None:
+    """To the node's log. The job's user owns the folder, and could have put a link or a FIFO there."""
+    with contextlib.suppress(OSError):
+        log = os.open(f"{folder}/launcher.log", os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with open(log, "w", encoding="utf-8") as file:
+            print(line, file=file)
+
+
 def read(job: str, offsets: Mapping[str, int], ranks: Collection[int], finished: int) -> list[dict[str, Any]]:
-    """The next whole lines of each log. The logs of attempts up to `finished` may end without a line break."""
+    """The next whole lines of each log. The logs of attempts up to `finished` may end without a line break.
+
+    A piece's `bar` is the latest drawing of a progress bar whose line has not ended yet.
+    """
     root = f"{paths.job(job)}/logs/"
     pieces: list[dict[str, Any]] = []
     for path in glob.glob(f"{root}*/*.log"):
@@ -34,9 +48,10 @@ def read(job: str, offsets: Mapping[str, int], ranks: Collection[int], finished:
         rank = int(known[2]) if known and known[2] else None
         if known and (not ranks or rank in ranks) and os.path.getsize(path) > offsets.get(name, 0):
             attempt, start = int(known[1]), offsets.get(name, 0)
-            lines, offset = _lines(path, start, attempt <= finished)
-            piece = {"name": name, "attempt": attempt, "rank": rank, "lines": lines, "offset": offset}
-            pieces += [{**piece, "has_more": os.path.getsize(path) - start >= _CHUNK}] if lines else []
+            lines, bar, offset = _lines(path, start, attempt <= finished)
+            if offset != start:
+                piece = {"name": name, "attempt": attempt, "rank": rank, "lines": lines, "bar": bar, "offset": offset}
+                pieces.append({**piece, "has_more": os.path.getsize(path) - start >= _CHUNK})
     first = min((piece["attempt"] for piece in pieces), default=0)
     return sorted(
         (one for one in pieces if one["attempt"] == first), key=lambda one: (one["rank"] is not None, one["rank"])
@@ -54,16 +69,28 @@ def excerpt(path: str, size: int) -> list[str]:
     return [line.decode(errors="replace") for line in data.replace(b"\0", b"").splitlines()]
 
 
-def _lines(path: str, offset: int, is_complete: bool) -> tuple[list[str], int]:
+def _lines(path: str, offset: int, is_complete: bool) -> tuple[list[str], str, int]:
+    """The whole lines from `offset` on, the progress bar after them, and the next offset."""
     with open(path, "rb", buffering=0) as file:
         start = os.lseek(file.fileno(), offset, os.SEEK_DATA)
         if start > offset:
-            return [f"[gpufab: {(start - offset) / 1e6:.1f} MB dropped here, to stay within train_max_log_mb]"], start
+            gap = f"[gpufab: {(start - offset) / 1e6:.1f} MB dropped here, to stay within train_max_log_mb]"
+            return [gap], "", start
         end = os.lseek(file.fileno(), offset, os.SEEK_HOLE)
         data = os.pread(file.fileno(), min(_CHUNK, end - offset), offset)
         meets_hole = offset + len(data) == end < os.fstat(file.fileno()).st_size
-    # A progress bar redraws with carriage returns alone; each drawing counts as a line.
-    whole = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-    if meets_hole or (is_complete and len(data) < _CHUNK) or (not whole and len(data) == _CHUNK):
-        whole = len(data)
-    return [line.decode(errors="replace") for line in data[:whole].splitlines()], offset + whole
+        before = os.pread(file.fileno(), min(offset, 2 * _LONGEST_BAR), max(offset - 2 * _LONGEST_BAR, 0))
+    # An offset is at the start of a line, or within a bar, whose line is then read again.
+    begun = _UP_AND_DOWN.sub(b"\r", before).rpartition(b"\n")[2]
+    *lines, tail = _UP_AND_DOWN.sub(b"\r", (begun if b"\r" in begun else b"") + data).split(b"\n")
+    held, bar = tail.rpartition(b"\r")[2], ""
+    if tail and (meets_hole or (is_complete and len(data) < _CHUNK) or len(held) >= _CHUNK):
+        lines, held = [*lines, tail], b""
+    elif b"\r" in tail and len(held) < _LONGEST_BAR:
+        bar, held = _last_drawing(tail), b""
+    return list(map(_last_drawing, lines)), bar, offset + len(data) - len(held)
+
+
+def _last_drawing(line: bytes) -> str:
+    """Each carriage return starts the line afresh."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")

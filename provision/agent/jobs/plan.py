@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Any, Mapping, NamedTuple, Sequence
@@ -9,15 +10,17 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from .. import paths
 from ..docker import JOB_LABEL
 from ..kinds.containers import Container
-from . import caches, container, environments
+from . import caches, container, environments, masking
 from .launchers import LAUNCHERS
 from .launchers.base import Launch, Placed
 from .placement import Share, free_ports
 from .record import Part
-from .spec import Host, Spec
+from .spec import COMMAND, MODULE, Host, Spec
 
 CODE = "/workspace"
 RUN = "/gpufab/run"  # in the container: exit codes, and the word to stop
+SHELL = "/bin/sh"  # a `rank_command` that starts with this is for bash if there is one. Any other is for Python
+USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,15 @@ def container_name(job: str) -> str:
     return f"gpufab-job-{job}"
 
 
-def setup_script(spec: Spec) -> str:
-    """What each container runs before its launcher. Ranks inherit the variables that it leaves."""
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in spec.env.items()]
+def setup_script(spec: Spec, with_secrets: bool = False) -> str:
+    """What each container runs before its launcher. Ranks inherit the variables that it leaves.
+
+    It is for showing, unless it is `with_secrets`.
+    """
+    exports = []
+    for name, value in spec.env.items():
+        is_shown = with_secrets or not masking.looks_secret(name, value)
+        exports.append(f"export {name}={shlex.quote(value) if is_shown else masking.MASK}")
     lines = [*caches.shell_lines(spec.env), *exports, *environments.shell_lines(spec), spec.setup]
     return "\n".join(filter(None, lines))
 
@@ -57,14 +66,13 @@ def make_plan(spec: Spec, attempt: int, shares: Sequence[Share]) -> list[NodePla
     launcher = LAUNCHERS[spec.launcher]
     ports = free_ports(spec.first_port, launcher.ports(shares), shares)
     launches = launcher.launches(Placed(f"{spec.id}-{attempt}", shares, ports))
-    script = f"./{spec.script}" if spec.script.startswith("-") else spec.script
     return [
         NodePlan(
             Part(share.node.name, share.first_rank, share.ranks, share.gpus, ports),
             share.node.slots,
             _docker_run(spec, attempt, share, launch),
             launch.listens,
-            [script, *spec.arguments],
+            _rank_command(spec),
             {
                 name: value
                 for name, value in {**_rank_env(spec, attempt, share), **launch.rank_env}.items()
@@ -75,6 +83,16 @@ def make_plan(spec: Spec, attempt: int, shares: Sequence[Share]) -> list[NodePla
         )
         for share, launch in zip(shares, launches)
     ]
+
+
+def _rank_command(spec: Spec) -> list[str]:
+    if spec.entry == COMMAND:
+        # As the shell's parameters, the arguments are never parsed.
+        appends = spec.arguments and not USES_ARGUMENTS.search(spec.script)
+        return [SHELL, "-c", "--", f'{spec.script} "$@"' if appends else spec.script, "bash", *spec.arguments]
+    if spec.entry == MODULE:
+        return ["-m", spec.script, *spec.arguments]
+    return [f"./{spec.script}" if spec.script.startswith("-") else spec.script, *spec.arguments]
 
 
 def _docker_run(spec: Spec, attempt: int, share: Share, launch: Launch) -> list[str]:
@@ -153,4 +171,6 @@ def _rank_env(spec: Spec, attempt: int, share: Share) -> dict[str, str]:
         "GPUFAB_PROGRESS": f"{RUN}/progress",
         "OMP_NUM_THREADS": str(node.threads),
         **node.interface_env,
+        # Without it, accelerate and Transformers form no world on CPUs, and each rank trains alone.
+        **({} if spec.on_gpus else {"ACCELERATE_USE_CPU": "true"}),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import json
 import os
@@ -35,15 +36,36 @@ def poll(job: str, attempt: int, order: str, until: float, hold_seconds: float) 
     status = status if status.get("attempt") == attempt else {"phase": ""}
     launcher = (disk.read(f"{runtime}/run/launcher") or "").strip()
     # Read last, so that a rank's exit is never reported later than its launcher's.
-    exits = sorted(glob.glob(f"{runtime}/run/*.exit"), key=os.path.getmtime)
-    progress = glob.glob(f"{runtime}/run/progress")
+    exits = _exits(f"{runtime}/run")
+    progress = max(map(os.path.getmtime, glob.glob(f"{runtime}/run/progress")), default=0)
+    printed = _printed(job, attempt)
+    if glob.glob(f"{runtime}/run/*.finishing"):  # waiting for a finished rank's children is no stall
+        printed, progress = printed + now, progress and progress + now
     return {
         **status,
         "clock": now,
-        "exits": [json.loads(disk.read(path) or "") for path in exits],
+        "exits": exits,
         # A container that ended with no code was removed by force.
         "launcher": int(launcher) if launcher.isdigit() else 137 if status["phase"] == ENDED else None,
         "ranks": len(glob.glob(f"{runtime}/run/*.running")),
-        "printed": sum(map(os.path.getsize, glob.glob(f"{paths.job(job)}/logs/{attempt}/rank-*.log"))),
-        "progress": max(map(os.path.getmtime, progress), default=0),
+        "printed": printed,
+        "progress": progress,
     }
+
+
+def _exits(folder: str) -> list[dict[str, Any]]:
+    """The reports of ranks and commands that have ended, the oldest first."""
+    found = []
+    for path in glob.glob(f"{folder}/*.exit"):
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:  # torchrun may restart a rank
+            found.append((os.fstat(file.fileno()).st_mtime, json.load(file)))
+    reports = [report for _, report in sorted(found, key=lambda pair: pair[0])]
+    # Whether a rank's failure under the job's own torchrun ends the job is for its command to say.
+    return [report for report in reports if not (report.pop("provisional", False) and report["code"])]
+
+
+def _printed(job: str, attempt: int) -> float:
+    """A launcher's own lines are no sign of progress, but a command's are."""
+    has_command = bool(glob.glob(f"{paths.running_job(job)}/run/command.*"))
+    pattern = "*.log" if has_command else "rank-*.log"
+    return sum(map(os.path.getsize, glob.glob(f"{paths.job(job)}/logs/{attempt}/{pattern}")))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from secrets import token_hex
 from typing import Any, Mapping, Sequence
 
 from .. import disk, loader, paths, process
@@ -18,19 +19,31 @@ def stage(crew: Crew, record: Record, plans: Sequence[NodePlan], secrets: Mappin
     """Returns the nodes that could not take them."""
     spec, number = record.spec, len(record.attempts)
     home, runtime = paths.job(spec.id), paths.running_job(spec.id)
+    launcher = LAUNCHERS[spec.launcher]
+    if launcher.token_variable:
+        secrets = {launcher.token_variable: token_hex(32), **secrets}
     common = {
         **{f"{home}/kit/{name}": text for name, text in loader.kit().items()},
-        f"{home}/kit/setup.sh": f":\n{_cap_group_entry(spec)}{setup_script(spec)}\n",
+        f"{home}/kit/setup.sh": f":\n{_cap_group_entry(spec)}{setup_script(spec, with_secrets=True)}\n",
+        f"{home}/kit/needs": launcher.needs,
+        f"{home}/kit/hostfile": "".join(f"{plan.part.node} slots={plan.part.ranks}\n" for plan in plans),
         f"{runtime}/key/secrets.json": disk.record_text({"secrets": secrets}),
     }
-    if LAUNCHERS[spec.launcher].uses_ssh:
+    if launcher.uses_ssh:
         common.update({f"{runtime}/key/{name}": text for name, text in _new_key().items()})
     by_node = {plan.part.node: plan for plan in plans}
     deputy = next((name for name in by_node if name != record.lead and spec.on_end), None)
 
     def request(name: str) -> dict[str, Any]:
         plan = by_node[name]
-        for_ranks = {"command": plan.rank_command, "env": plan.rank_env, "each_rank": plan.each_rank}
+        for_ranks = {
+            "command": plan.rank_command,
+            "env": plan.rank_env,
+            "each_rank": plan.each_rank,
+            "grace": spec.grace_seconds,
+            "ranks": sum(one.part.ranks for one in plans),
+            "held_ranks": plan.part.ranks if launcher.has_exit_barrier else 0,
+        }
         return {
             "job": spec.id,
             "term": record.term,

@@ -10,6 +10,9 @@ from .record import Outcome
 
 # After a failure that may only be a consequence: how long to wait for the rank that caused it.
 PATIENCE = 8
+NO_RANK = -1  # in a report: it is about a node's command
+_SHOWN_WARNINGS = 4
+_CANNOT_RUN = (126, 127)  # a shell's codes for a command that is not executable, or not found
 
 
 def how_it_exited(code: int) -> str:
@@ -24,19 +27,38 @@ class Verdict:
         self._running = set(launching_nodes)
         self._final: Outcome | None = None
         self._suspects: list[Outcome] = []
+        self._warnings: list[str] = []
         self._deadline = float("inf")
 
     def rank_exited(
-        self, node: str, rank: int, code: int, victim: bool, now: float, disk_full: bool | str = False
+        self,
+        node: str,
+        rank: int,
+        code: int,
+        victim: bool,
+        now: float,
+        disk_full: bool | str = False,
+        warning: str = "",
+        ends_job: bool = False,
     ) -> None:
-        """A `victim` lost a peer, or was told to stop. `disk_full` is a name where it is no disk that is full."""
+        """A `victim` lost a peer, or was told to stop. `disk_full` is a name where it is no disk that is full.
+
+        A `warning` is shown even if the job succeeds. The report of a Ray job's driver `ends_job`.
+        """
+        is_command = rank == NO_RANK
+        who = f"the {'driver' if ends_job else 'command'} on {node}" if is_command else f"rank {rank} on {node}"
         full = f", on a full {'disk' if disk_full is True else disk_full}" if disk_full else ""
-        message = f"rank {rank} on {node} {how_it_exited(code)}{full}"
-        outcome = Outcome("failed", code, message, node, rank, hopeless=bool(disk_full))
+        hopeless = bool(disk_full) or (is_command and code in _CANNOT_RUN)
+        message = f"{who} {how_it_exited(code)}{full}"
+        outcome = Outcome("failed", code, message, node, None if is_command else rank, hopeless)
+        if warning:
+            self._warnings.append(f"{who}: {warning}")
         if code and victim:
             self._suspect(outcome, now)
         elif code:
             self.end(outcome)
+        elif ends_job:
+            self.end(self._success())
 
     def launcher_exited(self, node: str, code: int, now: float) -> None:
         is_launcher = node in self._running
@@ -45,6 +67,11 @@ class Verdict:
             what = self._launcher if is_launcher else "the job's sshd"
             message = f"{what} on {node} {how_it_exited(code)}"
             self._suspect(Outcome("failed", code or 1, message, node, hopeless=code == 127), now)
+
+    def _success(self) -> Outcome:
+        more = len(self._warnings) - _SHOWN_WARNINGS
+        lines = self._warnings[:_SHOWN_WARNINGS] + ([f"and {more} more like those"] if more > 0 else [])
+        return Outcome("succeeded", 0, "\n".join(lines))
 
     def _suspect(self, outcome: Outcome, now: float) -> None:
         self._suspects.append(outcome)
@@ -59,7 +86,7 @@ class Verdict:
         if self._final or (self._running and now < self._deadline):
             return self._final
         if not self._suspects:
-            self._final = Outcome("succeeded", 0)
+            self._final = self._success()
             return self._final
         # A launcher that ended with no rank's exit to explain it never started one; nothing more will come.
         unexplained = all(suspect.rank is None for suspect in self._suspects)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from . import dlrover, horovodrun, plain, tf_config, torchrun
+from . import accelerate, command, deepspeed, dlrover, horovodrun, plain, ray, tf_config, torchrun
 from .base import Launcher
 
 LAUNCHERS: dict[str, Launcher] = {
     "horovodrun": horovodrun.LAUNCHER,
     "torchrun": torchrun.STATIC,
     "torchrun-elastic": torchrun.ELASTIC,
+    "accelerate": accelerate.LAUNCHER,
+    "deepspeed": deepspeed.LAUNCHER,
+    "ray": ray.LAUNCHER,
     "dlrover-run": dlrover.LAUNCHER,
     "env": plain.LAUNCHER,
     "tf-config": tf_config.LAUNCHER,
+    "command": command.LAUNCHER,
 }

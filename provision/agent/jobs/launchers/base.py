@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 from typing import Callable, Mapping, Sequence
 
@@ -9,6 +10,8 @@ from ..container import KIT
 from ..placement import Share
 
 RANK_PROGRAM = f"{KIT}/rank.py"
+COMMAND_PROGRAM = f"{KIT}/command.py"
+HOSTFILE = f"{KIT}/hostfile"
 SPAWN = ("python", f"{KIT}/spawn.py")  # starts one rank for each entry of `Launch.each_rank`
 
 
@@ -25,6 +28,12 @@ class Placed:
     @property
     def master(self) -> str:
         return self.shares[0].node.address
+
+    @property
+    def node_names(self) -> dict[str, str]:
+        """The address of each node whose name is not itself one."""
+        nodes = [share.node for share in self.shares]
+        return {node.name: node.address for node in nodes if not re.fullmatch(r"[\d.]+|.*:.*", node.name)}
 
     @property
     def peer_names(self) -> dict[str, str]:
@@ -49,10 +58,16 @@ class Launch:
 @dataclass(frozen=True)
 class Launcher:
     launches: Callable[[Placed], list[Launch]]
-    example: str  # in trainer/
+    example: str  # in trainer/; empty if there is none
     ports: Callable[[Sequence[Share]], int] = lambda _: 1
     uses_ssh: bool = False
     even: bool = False  # it needs the same number of ranks on each node
+    needs: str = ""  # a program that must be on the container's PATH
+    runs_once: bool = False  # it runs the job's program once a node or once in all, and not for each rank
+    token_variable: str = ""  # a secret that gpufab makes for each attempt
+    # torchrun's exit barrier ends in a traceback if the first node leaves it first, or if one node is 5 minutes
+    # late. So ranks that have finished stay alive for such a launcher, and the coordinator ends the containers.
+    has_exit_barrier: bool = False
 
 
 def endpoint(address: str, port: int) -> str:

@@ -36,4 +36,4 @@ def _launches(job: Placed) -> list[Launch]:
 
 
 # A port for the master, one for each of the two rounds of the check, and one for training.
-LAUNCHER = Launcher(_launches, "ddp.py", ports=lambda _: 4)
+LAUNCHER = Launcher(_launches, "ddp.py", ports=lambda _: 4, needs="dlrover-run")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
+from ..container import KIT
 from ..placement import Share
 from .base import RANK_PROGRAM, Launch, Launcher, Placed
 
@@ -12,6 +11,7 @@ def _launches(job: Placed) -> list[Launch]:
     shares, port = job.shares, job.ports[0]
     head = shares[0].node
     command = [
+        *("python", f"{KIT}/horovod_launcher.py"),
         *("horovodrun", "-np", str(job.ranks), "-H", ",".join(f"{one.node.name}:{one.ranks}" for one in shares)),
         *("-p", str(port), "--disable-cache", "--start-timeout", str(120 + 5 * job.ranks)),
         # Naming an interface skips Horovod's own search, which needs one name that all nodes share.
@@ -20,7 +20,7 @@ def _launches(job: Placed) -> list[Launch]:
         *("python", RANK_PROGRAM),
     ]
     env = {"GPUFAB_SSH_PORT": str(port)}
-    hosts = {one.node.name: one.node.address for one in shares if not re.fullmatch(r"[\d.]+|.*:.*", one.node.name)}
+    hosts = job.node_names
     return [
         Launch(command, env, _rank_env(share), hosts)
         if share is shares[0]
@@ -35,4 +35,4 @@ def _rank_env(share: Share) -> dict[str, str]:
     return {"HOROVOD_GLOO_IFACE": interface, "OMPI_MCA_btl_tcp_if_include": interface} if interface else {}
 
 
-LAUNCHER = Launcher(_launches, "hvd.py", uses_ssh=True)
+LAUNCHER = Launcher(_launches, "hvd.py", uses_ssh=True, needs="horovodrun")

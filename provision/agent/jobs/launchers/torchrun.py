@@ -32,5 +32,5 @@ def _elastic(job: Placed) -> list[Launch]:
     ]
 
 
-STATIC = Launcher(_static, "ddp.py")
-ELASTIC = Launcher(_elastic, "ddp.py")
+STATIC = Launcher(_static, "ddp.py", has_exit_barrier=True)
+ELASTIC = Launcher(_elastic, "ddp.py", has_exit_barrier=True)

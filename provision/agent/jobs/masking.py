@@ -1,0 +1,36 @@
+"""Keeping the values of a job's variables out of what gpufab prints, where they look like secrets."""
+
+from __future__ import annotations
+
+import re
+from typing import Mapping
+
+MASK = "***"
+_SHORTEST = 4  # masking "1" would ruin a log and hide nothing
+_LONG_KEY = 16
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|PASS|PAT|AUTH|DSN|CREDENTIALS?|(API|ACCESS|PRIVATE|LICENSE)_?KEY)$|SECRET|PASSW(OR)?D|WEBHOOK"
+)
+_HARMLESS_NAME = re.compile(r"(^|_)(BOS|EOS|PAD|UNK|SEP|CLS|MASK|STOP)_TOKEN$|_(FILE|PATH|DIR)$")
+_SECRET_VALUE = re.compile(r"^(hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-)[\w-]{16,}$|://[^/\s@]*:[^/\s@]+@")
+
+
+def looks_secret(name: str, value: str) -> bool:
+    name = name.upper()
+    if _SECRET_VALUE.search(value):
+        return True
+    if _HARMLESS_NAME.search(name) or value.lower() in ("", "true", "false"):
+        return False
+    return bool(_SECRET_NAME.search(name)) or (name.split("_")[-1] == "KEY" and len(value) >= _LONG_KEY)
+
+
+def secret_values(env: Mapping[str, str]) -> list[str]:
+    """What to look for in lines of text, the longest first."""
+    lines = {line for name, value in env.items() if looks_secret(name, value) for line in value.splitlines()}
+    return sorted((line for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
+
+
+def mask(text: str, values: list[str]) -> str:
+    for value in values:
+        text = text.replace(value, MASK)
+    return text

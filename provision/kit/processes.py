@@ -1,0 +1,178 @@
+"""A program and every process that it starts: waiting for them all, and telling them all to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, Collection, Mapping, Sequence
+
+STOP = Path("/gpufab/run/stop")  # a file, since sshd and mpirun would not pass a signal on
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_POLL_SECONDS = 0.2
+_QUIET_SECONDS = 2  # helpers such as multiprocessing's end by themselves within this
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    parent: int
+    name: str
+    argv: Sequence[bytes]
+    stdin: str
+    outputs: Collection[str]
+
+    def is_worker_of(self, parent: Process) -> bool:
+        """Whether it is a fork of `parent`, or one of multiprocessing's, as a data loader's workers are."""
+        is_fork = self.argv == parent.argv
+        return self.parent == parent.pid and (is_fork or any(b"from multiprocessing." in word for word in self.argv))
+
+    def reads_from(self, other: Process) -> bool:
+        return self.stdin.startswith("pipe:") and self.stdin in other.outputs and other.pid != self.pid
+
+
+def _opened(pid: int, descriptor: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    except OSError:
+        return ""
+
+
+def descendants() -> list[Process]:
+    """The live processes below this one, parents before their children."""
+    found = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with contextlib.suppress(OSError):  # it has ended meanwhile
+            head, _, rest = os.fsdecode(Path(f"/proc/{pid}/stat").read_bytes()).rpartition(")")
+            state, parent = rest.split()[:2]
+            argv = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+            outputs = (_opened(pid, 1), _opened(pid, 2))
+            if state != "Z":
+                found.append(Process(pid, int(parent), head.partition("(")[2], argv, _opened(pid, 0), outputs))
+    return below({os.getpid()}, found)
+
+
+def below(pids: Collection[int], processes: Sequence[Process]) -> list[Process]:
+    children = [process for process in processes if process.parent in pids]
+    return children + below({child.pid for child in children}, processes) if children else []
+
+
+def stop_event() -> threading.Event:
+    """An event that is set when this process gets a signal to stop."""
+    event = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: event.set())
+    return event
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def _in_words(processes: Sequence[Process]) -> str:
+    """By name only, since arguments may hold a secret."""
+    named = ", ".join(f"{process.name} (pid {process.pid})" for process in processes[:4])
+    return f"{named} and {len(processes) - 4} more" if processes[4:] else named
+
+
+class Program:
+    """Starts a program, and adopts the orphans below it. A process can have only one, and no other children.
+
+    `spared` picks the processes that are told to stop in some other way. `options` are those of Popen.
+    """
+
+    def __init__(
+        self,
+        argv: Sequence[bytes],
+        env: Mapping[bytes, bytes],
+        told_to_stop: threading.Event,
+        spared: Callable[[Sequence[Process]], Collection[int]] = lambda _: (),
+        **options: Any,
+    ) -> None:
+        self.code = 0
+        self.exited = threading.Event()
+        self.all_gone = threading.Event()
+        self._spared = spared
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._child = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            close_fds=False,  # MPI passes a descriptor
+            start_new_session=True,  # so that a signal reaches the program once, from here
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # and SIGKILL too
+            **options,
+        )
+        self._told_to_stop = told_to_stop
+        threading.Thread(target=self._reap, daemon=True).start()
+        threading.Thread(target=self._stop_when_told, daemon=True).start()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.wait()
+                if pid == self._child.pid and not self.exited.is_set():
+                    self.code = 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+                    self.exited.set()
+        self.all_gone.set()
+
+    def _stop_when_told(self) -> None:
+        while not (self._told_to_stop.wait(_POLL_SECONDS) or STOP.exists()):
+            pass
+        self._told_to_stop.set()
+        self._terminate()
+
+    def _terminate(self) -> None:
+        """Send SIGTERM once to each process that is there now. Those that start later are part of saving.
+
+        A worker gets it only when its parent has gone, since torch takes a dead data loader for a failure. So does
+        the reader of a pipe, such as tee, when its writer has gone.
+        """
+        pending = {process.pid for process in descendants()}
+        while pending:
+            live = descendants()
+            pending &= {process.pid for process in live}
+            spared = self._spared(live)
+            for process in live:
+                if process.pid not in pending or process.pid in spared:
+                    continue
+                if not any(process.is_worker_of(other) or process.reads_from(other) for other in live):
+                    pending.remove(process.pid)
+                    _send(process.pid, signal.SIGTERM)
+            time.sleep(_POLL_SECONDS)
+
+    def await_children(self, grace: int, say: Callable[[str], None]) -> str:
+        """Once the program has exited: wait for what it left running. Returns a warning if any had to be ended.
+
+        They may be saving, with no handler for SIGTERM. So they have the grace period before the signal, and again
+        after it. When the job is being stopped, the coordinator keeps the time.
+        """
+        if self.all_gone.wait(min(_QUIET_SECONDS, grace)) or not (left := descendants()):
+            return ""
+        if not self._told_to_stop.is_set():
+            say(f"waiting up to {grace} s for {_in_words(left)}, which it left running")
+        if self.all_gone.wait(max(grace - _QUIET_SECONDS, 0)) or not (left := descendants()):
+            return ""
+        if self._told_to_stop.is_set():
+            self.all_gone.wait()
+            return ""
+        threading.Thread(target=self._terminate, daemon=True).start()
+        warning = f"{_in_words(left)} was still running after {grace} s, and was ended with SIGTERM"
+        if not self.all_gone.wait(max(grace, 1)):
+            left = descendants() or left
+            warning = f"{_in_words(left)} was still running {grace} s after SIGTERM, and was killed"
+            for process in left:
+                _send(process.pid, signal.SIGKILL)
+        say(warning)
+        return warning

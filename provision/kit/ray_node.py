@@ -1,0 +1,91 @@
+"""Runs one node of a job's own Ray cluster. The head waits for the others, and then runs the job's driver.
+
+Usage: ray_node.py NODES [OPTIONS OF `ray start`]
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import IO, Mapping, NoReturn
+
+import job_files
+from job_files import Job
+from streams import masked, say
+
+LOG = 1
+JOIN_SECONDS = 300
+FIRST_WITH_TOKENS = (2, 52)
+# `ray start` has no option against the client server, or the agents' HTTP servers. It leaves them out if it finds
+# no grpcio, as in a minimal install.
+_RAY = "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; sys.exit(main())"
+_AWAIT_NODES = """
+import sys, time, ray
+ray.init(log_to_driver=False)
+while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]):
+    time.sleep(0.2)
+"""
+
+
+def fail(job: Job, output: IO[bytes], message: str) -> NoReturn:
+    size = os.fstat(output.fileno()).st_size
+    os.write(LOG, b"".join(masked([os.pread(output.fileno(), 8192, max(size - 8192, 0))], job.hidden)))
+    say(LOG, message)
+    os._exit(1)  # from any thread
+
+
+def await_head(address: str) -> None:
+    """Ray's own retries give up sooner than a busy head may need."""
+    host, _, port = address.rpartition(":")
+    while True:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), 5).close()
+            return
+        except OSError:
+            time.sleep(0.2)
+
+
+def run_ray(job: Job, options: list[str], env: Mapping[bytes, bytes], output: IO[bytes]) -> NoReturn:
+    command = [sys.executable, "-c", _RAY, "start", "--block", *options]
+    code = subprocess.call(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    fail(job, output, f"Ray has ended on this node, with code {code}")
+
+
+def warn_if_open() -> None:
+    version = importlib.metadata.version("ray")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < FIRST_WITH_TOKENS:
+        say(LOG, f"Ray {version} has no authentication, so whoever reaches its port can run code. Use 2.52 or later.")
+
+
+def main() -> None:
+    nodes, *options = sys.argv[1:]
+    job = Job()
+    env = job.environment(os.environb)
+    with tempfile.TemporaryFile("a+b") as output:  # Ray's advice on starting a cluster by hand would mislead
+        if "--head" not in options:
+            await_head(os.fsdecode(env[b"RAY_ADDRESS"]))
+            run_ray(job, options, env, output)
+        warn_if_open()
+        threading.Thread(target=run_ray, args=(job, options, env, output), daemon=True).start()
+        await_head(os.fsdecode(env[b"RAY_ADDRESS"]))
+        try:
+            command = [sys.executable, "-c", _AWAIT_NODES, nodes]
+            subprocess.run(command, env=env, stdout=output, stderr=output, timeout=JOIN_SECONDS, check=True)
+        except subprocess.SubprocessError:
+            fail(job, output, f"Ray's {nodes} nodes did not all join. Check the nodes' firewalls with `gpufab doctor`.")
+        code = subprocess.call([sys.executable, str(Path(__file__).with_name("command.py")), "--driver"])
+        if code:
+            sys.exit(code)
+        job_files.idle()
+
+
+if __name__ == "__main__":
+    main()

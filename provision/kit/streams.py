@@ -1,0 +1,68 @@
+"""Copying a program's output to its log, without its secrets.
+
+Like all of the kit, this runs in the job's image, so it uses only the standard library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+from typing import Iterable, Iterator
+
+SHORTEST_MASKED = 4  # masking "1" would ruin a log and hide nothing
+TAIL_BYTES = 4096
+LOST_A_PEER = re.compile(
+    rb"Connection (closed|reset) by peer|Broken pipe|Horovod has been shut down|HorovodInternalError"
+    rb"|DistNetworkError|ncclRemoteError|remote process exited|gloo/transport"
+)
+
+
+def raw(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def masked(chunks: Iterable[bytes], secrets: Iterable[bytes]) -> Iterator[bytes]:
+    """The stream with *** for each secret. Only what could be the start of one is held back."""
+    words = sorted((word for word in secrets if len(word) >= SHORTEST_MASKED), key=len, reverse=True)
+    starts = {word[:size] for word in words for size in range(1, len(word))}
+    pattern = re.compile(b"|".join(map(re.escape, words)) or b"(?!)")
+    held = b""
+    for chunk in chunks:
+        text = held + chunk
+        tail = range(max(len(text) - len(words[0]), 0), len(text)) if words else ()
+        cut = next((at for at in tail if text[at:] in starts), len(text))
+        cut = next((found.start() for found in pattern.finditer(text) if found.start() < cut < found.end()), cut)
+        held = text[cut:]
+        yield pattern.sub(b"***", text[:cut])
+    yield pattern.sub(b"***", held)
+
+
+def say(target: int, message: str) -> None:
+    """Write one of gpufab's own lines to a log."""
+    with contextlib.suppress(OSError):
+        os.write(target, raw(f"gpufab: {message}\n"))
+
+
+class Copier:
+    """A pipe whose contents go to the descriptor `target`. Give `inlet` to a program, and then call `start`."""
+
+    def __init__(self, target: int, secrets: Iterable[bytes]) -> None:
+        self.tail = b""
+        self._outlet, self.inlet = os.pipe()
+        self._thread = threading.Thread(target=self._copy, args=(target, list(secrets)), daemon=True)
+
+    def start(self) -> None:
+        os.close(self.inlet)
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join(1)  # a process that the program left behind may hold the pipe open
+
+    def _copy(self, target: int, secrets: list[bytes]) -> None:
+        for text in masked(iter(lambda: os.read(self._outlet, 65536), b""), secrets):
+            self.tail = (self.tail + text)[-TAIL_BYTES:]
+            with contextlib.suppress(OSError):  # a full disk must not block the program
+                while text:
+                    text = text[os.write(target, text) :]
