@@ -8,7 +8,7 @@ from tests.lab.harness import fresh_site
 @pytest.fixture(scope="package")
 def site(tmp_path_factory):
     with fresh_site(tmp_path_factory.mktemp("chain"), wheels="horovod") as site:
-        site.sh("node2", 'mkdir /etc/docker; echo \'{"labels": ["rack=7"]}\' > /etc/docker/daemon.json')
+        site.sh("node2", 'mkdir /etc/docker || exit 0; echo \'{"labels": ["rack=7"]}\' > /etc/docker/daemon.json')
         for name in site.names:
             site.sh(name, "touch /home/ops/.sudo_as_admin_successful")  # sudo's own mark of its first use
         site.blank = {name: site.files_state(name) for name in site.names}
