@@ -84,12 +84,13 @@ def run(job: Job, is_driver: bool) -> int:
         "victim": code != 0 and (told_to_stop.is_set() or bool(LOST_A_PEER.search(copier.tail))),
         "disk_full": job_files.what_is_full(code, copier.tail, LOG),
     }
+    warnings = [warning, *(f"rank {one['rank']}: {one['warning']}" for one in job_files.reports() if one["warning"])]
     rank = failed_rank()
     if rank and code == 1:  # torchrun's code for every failure
         report = {name: rank[name] for name in report}
     elif rank and not code:
-        warning = f"rank {rank['rank']} exited with code {rank['code']}, but the command went on and exited with 0"
-    job_files.report("command", **report, warning=warning, ends_job=is_driver)
+        warnings.append(f"rank {rank['rank']} exited with code {rank['code']}, but the command exited with 0")
+    job_files.report("command", **report, warning="; ".join(filter(None, warnings)), ends_job=is_driver)
     if code:
         program.all_gone.wait()
     return code

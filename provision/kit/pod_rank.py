@@ -21,6 +21,7 @@ from processes import STOP, Program, stop_event
 from streams import LOST_A_PEER, masked, raw, say
 
 RUN = Path("/gpufab/run")
+CODE = Path("/gpufab/code")
 SECRETS = Path("/gpufab/secrets")
 PIECE = select.PIPE_BUF - 64  # a longer write could be cut by another rank's
 VICTIM_SECONDS = 5
@@ -54,6 +55,8 @@ def main() -> int:
         attempt = starts.tell()
     command = json.loads(os.environ.pop("GPUFAB_COMMAND"))
     env = {**os.environb, **secrets, b"GPUFAB_ATTEMPT": b"%d" % attempt}
+    if CODE.is_dir():  # the project's root is importable
+        env[b"PYTHONPATH"] = b":".join(filter(None, [env.get(b"PYTHONPATH"), b"/workspace"]))
     source, inlet = os.pipe()
     argv = [raw(word) for word in (sys.executable, "-u", *command)]
     program = Program(argv, env, told_to_stop, stdout=inlet, stderr=inlet)

@@ -16,22 +16,25 @@ from typing import Any, Callable, Collection, Mapping, Sequence
 STOP = Path("/gpufab/run/stop")  # a file, since sshd and mpirun would not pass a signal on
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.2
-_QUIET_SECONDS = 2  # helpers such as multiprocessing's end by themselves within this
+_QUIET_SECONDS = 3  # helpers such as multiprocessing's end by themselves within this
 
 
 @dataclass(frozen=True)
 class Process:
     pid: int
     parent: int
+    session: int
     name: str
     argv: Sequence[bytes]
     stdin: str
     outputs: Collection[str]
 
-    def is_worker_of(self, parent: Process) -> bool:
-        """Whether it is a fork of `parent`, or one of multiprocessing's, as a data loader's workers are."""
-        is_fork = self.argv == parent.argv
-        return self.parent == parent.pid and (is_fork or any(b"from multiprocessing." in word for word in self.argv))
+    def is_managed_by(self, parent: Process) -> bool:
+        """Whether it is a worker, as a data loader's is, or a service that `parent` has shielded from signals."""
+        if self.parent != parent.pid:
+            return False
+        is_worker = self.argv == parent.argv or any(b"from multiprocessing." in word for word in self.argv)
+        return is_worker or self.session != parent.session
 
     def reads_from(self, other: Process) -> bool:
         return self.stdin.startswith("pipe:") and self.stdin in other.outputs and other.pid != self.pid
@@ -50,11 +53,12 @@ def descendants() -> list[Process]:
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
         with contextlib.suppress(OSError):  # it has ended meanwhile
             head, _, rest = os.fsdecode(Path(f"/proc/{pid}/stat").read_bytes()).rpartition(")")
-            state, parent = rest.split()[:2]
+            state, parent, _, session = rest.split()[:4]
             argv = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
             outputs = (_opened(pid, 1), _opened(pid, 2))
             if state != "Z":
-                found.append(Process(pid, int(parent), head.partition("(")[2], argv, _opened(pid, 0), outputs))
+                name = head.partition("(")[2]
+                found.append(Process(pid, int(parent), int(session), name, argv, _opened(pid, 0), outputs))
     return below({os.getpid()}, found)
 
 
@@ -136,8 +140,8 @@ class Program:
     def _terminate(self) -> None:
         """Send SIGTERM once to each process that is there now. Those that start later are part of saving.
 
-        A worker gets it only when its parent has gone, since torch takes a dead data loader for a failure. So does
-        the reader of a pipe, such as tee, when its writer has gone.
+        One that its parent manages gets it only when that has gone: torch takes a dead data loader for a failure.
+        So does the reader of a pipe, such as tee, when its writer has gone.
         """
         pending = {process.pid for process in descendants()}
         while pending:
@@ -147,7 +151,7 @@ class Program:
             for process in live:
                 if process.pid not in pending or process.pid in spared:
                     continue
-                if not any(process.is_worker_of(other) or process.reads_from(other) for other in live):
+                if not any(process.is_managed_by(other) or process.reads_from(other) for other in live):
                     pending.remove(process.pid)
                     _send(process.pid, signal.SIGTERM)
             time.sleep(_POLL_SECONDS)

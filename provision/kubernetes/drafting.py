@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from provision import shipped
+from provision.agent.jobs import masking
 from provision.agent.jobs.launchers import LAUNCHERS
 from provision.agent.jobs.spec import COMMAND
 from provision.cluster.events import Emit, Notice
@@ -28,6 +29,7 @@ from provision.kubernetes.options import Options, Volume, read_options
 
 _KIT = ("pod.sh", "pod.py", "pod_rank.py", "processes.py", "streams.py")
 _MOST_CODE = 16_000_000  # it is kept in etcd, beside all that the cluster knows
+_SSH_LAUNCHERS = ("accelerate", "deepspeed", "ray", "command")
 _BY_LAUNCHER = {"dlrover-run": "elasticjob"}
 _PLACE = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG", "NODE_NUM")
 
@@ -97,6 +99,9 @@ def draft(request: Request, fleet: Fleet | None, client: Client, cwd: Path, emit
     if request.checkpoints and not any(f"{request.checkpoints}/".startswith(f"{one}/") for one in job.lasting_folders):
         cause = f"--checkpoints {request.checkpoints} is on no writable volume, so it would go with the pod"
         raise InputError(cause, "Give a path below one of the job's `volumes`.")
+    for name, value in request.env.items():
+        if masking.looks_secret(name, value):
+            emit(Notice(f"--env {name} is in the manifests, for all who may read them. Use --secret.", warning=True))
     if not job.lasting_folders:
         emit(Notice("the job has no volume, so what it writes goes with its pods. See `volumes`.", warning=True))
     return job
@@ -127,6 +132,8 @@ def _code(request: Request, options: Options, fleet: Fleet | None, settings: Set
     launcher = request.launcher or settings.text("train_launcher", ("", *LAUNCHERS))
     if request.kind and not request.launcher and launcher not in (of_kind := KINDS[request.kind].launchers):
         launcher = "" if "torchrun" in of_kind else of_kind[0]  # the script's imports may yet ask for Horovod
+    if launcher in _SSH_LAUNCHERS:
+        raise InputError(f"the launcher {launcher} works only over SSH", "Use --backend ssh, or --launcher torchrun.")
     if not options.ship_code:
         script = request.script or settings.text("train_script")
         if not script:
@@ -146,8 +153,6 @@ def _kind_and_launcher(request: Request, launcher: str) -> tuple[str, str]:
     kind = request.kind or _BY_LAUNCHER.get(launcher, "job")
     if launcher == "horovodrun":
         raise InputError("horovodrun needs SSH between containers, which pods do not have", "Use --backend ssh.")
-    if not any(launcher in one.launchers for one in KINDS.values()):
-        raise InputError(f"the launcher {launcher} works only over SSH", "Use --backend ssh, or --launcher torchrun.")
     if launcher not in KINDS[kind].launchers:
         fits = " or ".join(name for name, one in KINDS.items() if launcher in one.launchers)
         raise InputError(f"a {KINDS[kind].title} cannot run {launcher}", f"Use the kind {fits}, or another launcher.")

@@ -61,16 +61,17 @@ def test_stop_reaches_the_child_of_a_wrapper_that_stays_but_not_what_its_handler
     assert supervised("sh", "-c", script, stop=True) == ["saved", "copied", "ended: 3"]
 
 
-def test_stop_spares_a_programs_workers_while_it_saves():
+def test_stop_spares_a_programs_workers_and_services_while_it_saves():
     script = """
-import multiprocessing, signal, sys, time
+import multiprocessing, signal, subprocess, sys, time
 def save(*_):
     worker.join(1)
-    sys.exit(print("worker lives:", worker.is_alive()))
+    sys.exit(print("they live:", worker.is_alive(), service.poll() is None))
+service = subprocess.Popen(["sleep", "1000"], start_new_session=True)
 worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(1000,), daemon=True)
 worker.start()
 signal.signal(signal.SIGTERM, save)
 print("alive", flush=True)
 time.sleep(1000)
 """
-    assert supervised(sys.executable, "-c", script, stop=True) == ["worker lives: True", "ended: 0"]
+    assert supervised(sys.executable, "-c", script, stop=True) == ["they live: True True", "ended: 0"]

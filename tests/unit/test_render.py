@@ -225,6 +225,15 @@ def test_a_patch_merges_by_name(render):
         (("job", "--checkpoints", "/tmp"), "on no writable volume"),
         (("job", "--launcher", "horovodrun"), "Use --backend ssh"),
         (("job", "--min-np", "2"), "only over SSH"),
+        (("job", "--command", "ls"), "--command works only over SSH"),
+        (("job", "--module", "pkg.train"), "--module works only over SSH"),
+        (("job", "--requirements", "requirements.txt"), "--requirements works only over SSH"),
+        (("job", "--nodes", "2"), "Give --np and --per-node"),
+        (("job", "--launcher", "accelerate"), "accelerate works only over SSH"),
+        (("job", "--launcher", "deepspeed"), "deepspeed works only over SSH"),
+        (("job", "--launcher", "ray"), "ray works only over SSH"),
+        (("job", "--script", "t.py", "--include", "data", "--set", "ship_code=false"), "nothing is shipped"),
+        (("job", "--name", "My_Job"), "--name: 'My_Job' is not a job's name"),
         (("job", "--image", "train"), "Give --image HOST/PATH:TAG"),
         (("pytorchjob", "--env", "MASTER_PORT=1"), "Use `master_port`"),
         (("job", "--namespace", "A b"), "--namespace: 'A b' is not a namespace"),
@@ -235,6 +244,20 @@ def test_a_patch_merges_by_name(render):
 )
 def test_bad_input(gpufab, words, error):
     assert error in gpufab("render", words[0], *SIZE, *words[1:], code=2).err
+
+
+def test_a_shell_script_is_refused(gpufab, tmp_path):
+    (tmp_path / "run.sh").write_text("#!/bin/sh\ntorchrun train.py\n")
+    assert "not Python works only over SSH" in gpufab("render", "job", *SIZE, "--script", "run.sh", code=2).err
+
+
+def test_the_jobs_name_is_the_workloads_unless_that_has_its_own(render):
+    assert render("job", *SIZE, "--name", "one")["Job"]["metadata"]["name"] == "one"
+    assert render("job", *SIZE, "--name", "one", "--set", "name=two")["Job"]["metadata"]["name"] == "two"
+
+
+def test_a_variable_that_looks_secret_gets_a_warning(gpufab):
+    assert "Use --secret" in gpufab("render", "job", *SIZE, "--env", "HF_TOKEN=abcd").err
 
 
 def test_an_error_in_a_job_file_has_its_line(gpufab, tmp_path):

@@ -66,7 +66,7 @@ def test_bad_input_is_refused_before_any_node_is_asked(run, write_inventory, fro
 
 
 def test_a_job_files_restarts_and_output_are_not_used():
-    job = ask(Request(np=8, min_np=2, output="run1", wait=True, setup="x"), (), (), None, ()).job
+    job = ask(Request(np=8, min_np=2, output="run1", wait=True, setup="x", nodes=2, name="a"), (), (), None, ()).job
     assert job == Request(max_restarts=0, setup="x")
 
 

@@ -61,7 +61,7 @@ def _exits(folder: str) -> list[dict[str, Any]]:
             found.append((os.fstat(file.fileno()).st_mtime, json.load(file)))
     reports = [report for _, report in sorted(found, key=lambda pair: pair[0])]
     # Whether a rank's failure under the job's own torchrun ends the job is for its command to say.
-    return [report for report in reports if not (report.pop("provisional", False) and report["code"])]
+    return [report for report in reports if not report.get("provisional")]
 
 
 def _printed(job: str, attempt: int) -> float:

@@ -73,7 +73,7 @@ def assert_one_world(done, nodes):
 def test_a_shell_script_with_a_bare_torchrun_forms_one_world(project):
     project.write("src/train.py", TRAIN)
     project.write("scripts/run.sh", '#!/bin/bash\nset -e\necho "on $NODE_RANK of $NNODES"\ntorchrun src/train.py "$@"')
-    done = project.train("--np", "3", "--script", "scripts/run.sh", "--", *ODD_ARGUMENTS[:1])
+    done = project.train("--np", "3", "--script", "scripts/run.sh", "--", "a b")
     assert_one_world(done, ["node1", "node1", "node2"])
     assert "[node2 command] on 1 of 2" in done.out
     assert "NPROC_PER_NODE differs" in done.err
@@ -153,7 +153,25 @@ def test_a_command_decides_what_a_ranks_failure_means_and_keeps_its_redirections
     line = "torchrun fails.py >kept.log 2>/dev/null; sed 's/^/kept: /' kept.log"
     done = project.train("--np", "1", "--command", line)
     assert "[node1 command] kept: to the file" in done.out
-    assert "rank 0 exited with code 7, but the command went on" in done.err
+    assert "rank 0 exited with code 7, but the command exited with 0" in done.err
+
+
+@pytest.mark.heavy
+def test_a_rank_that_fails_under_a_commands_second_torchrun_ends_the_job(project):
+    project.write("exits.py", "import sys\nsys.exit(int(sys.argv[1]))")
+    done = project.train("--np", "1", "--command", "torchrun exits.py 0 && torchrun exits.py 7", code=7)
+    assert "rank 0 on node1 exited with code 7" in done.err
+
+
+@pytest.mark.heavy
+def test_flags_that_keep_torchrun_from_the_jobs_world_are_pointed_out(project):
+    project.write("ends.py", "")
+    done = project.train("--np", "2", "--command", "torchrun --nproc_per_node 1 ends.py")
+    assert "this torchrun has a world of 1, but the job has 2 ranks" in done.out
+    process = project.start("--np", "4", "--command", "torchrun --standalone ends.py")
+    read_until(process, "torchrun has --standalone")
+    process.send_signal(signal.SIGINT)
+    project.site.finish(process, 130)
 
 
 SAVES_WHEN_TOLD = """
@@ -243,6 +261,7 @@ def test_variables_are_in_no_process_list_and_secret_ones_in_no_output(project, 
 def test_torchrun_prints_no_error_when_all_ranks_end_at_once(project):
     done = project.train("--np", "6", "--script", project.write("ends.py", ""))
     assert "torchrun]" not in done.out
+    assert "Traceback" not in project.train("--np", "6", "--command", "torchrun ends.py").out
 
 
 def test_a_progress_bar_is_one_live_line_on_a_terminal(project):
