@@ -1,5 +1,6 @@
 """Recognizing files that hold credentials, which must not reach the nodes by accident."""
 
+import codecs
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -80,7 +81,7 @@ def _original_name(name: str) -> str:
 def _holds_secret(path: Path, name: str) -> bool:
     suffix = Path(name).suffix
     with path.open("rb") as file:
-        content = file.read(_HEAD_BYTES)
+        content = file.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8)
         if b"\0" in content and not content.startswith(_VIM_SWAP_MAGIC):
             return suffix in (".pem", ".key")
         if path.stat().st_size <= _MOST_SEARCHED_BYTES:

@@ -166,7 +166,7 @@ class _Walk:
 
     def _reason(self, path: Path, inherited: Reason | None) -> Reason | None:
         """Why a path is left out unless it is included, credentials apart."""
-        if path.name in (".git", "__pycache__"):
+        if path.name == ".git" or (path.name == "__pycache__" and (inherited or self._ignores(path))):
             return Reason.GENERATED
         if inherited in (None, Reason.IGNORED) and os.path.exists(path / "pyvenv.cfg"):
             return Reason.VIRTUALENV if inherited or self._ignores(path) else None

@@ -12,6 +12,8 @@ from provision.cluster.selection import Reason
 from provision.doctor.findings import Finding
 from provision.jobs.snapshot import WHY_LEFT_OUT, find_left_out
 
+# Any other kind has a cause of its own, whatever else the rank printed before it failed.
+_KINDS = ("missing-file", "missing-module", "missing-script", "missing-command", "setup-failed", "unknown")
 _SAYS_MISSING = re.compile(
     r"No such file|FileNotFoundError|not found|(?:does not|doesn't) exist|is not there|is not a (?:local|valid|dir)"
     r"|(?:unable to|cannot|can't|could not|couldn't) (?:find|open|access|stat|load)",
@@ -26,6 +28,8 @@ _FRAME = re.compile(r'File ".*", line \d')
 
 def refine(finding: Finding, spec: Spec) -> Finding:
     """The finding as it is, unless its error names a path that the job's snapshot left out."""
+    if finding.kind not in _KINDS:
+        return finding
     for line in (finding.cause, *reversed(finding.evidence)):
         for name in (*_modules_in(line, spec.left_out), *_paths_in(line)):
             if found := find_left_out(spec.left_out, name):
@@ -57,7 +61,9 @@ def _modules_in(line: str, left_out: Mapping[str, str]) -> Iterator[str]:
 
 
 def _blame_snapshot(finding: Finding, name: str, entry: str, reason: Reason) -> Finding:
-    who = re.match(r".{0,80}? failed first(?:, and \d+ more alike)?", finding.cause)
+    who = re.match(
+        r".{0,80}? failed first(?:, and \d+ more alike)?|(?:earlier, and|also|with no failure)[^:]*", finding.cause
+    )
     subject = "it" if entry == name else entry
     cause = f"{name} was not shipped with the job, because {subject} {WHY_LEFT_OUT[reason]}"
     if reason is Reason.CREDENTIAL:

@@ -26,7 +26,7 @@ def make(
     library = Library(inventory.path.parent)
     with contextlib.ExitStack() as cleanup:
         fleet = cleanup.enter_context(Fleet(inventory, library.defaults()))
-        cluster = bootstrap.describe(fleet, bootstrap.Options())
+        cluster = bootstrap.describe(fleet, bootstrap.Options(), emit)
         roles = bootstrap.choose_roles(library, fleet, cluster, bootstrap.Options())
         surveyed = survey.load(facts) if facts else None
         writer = cleanup.enter_context(bundle_file.writing(path))

@@ -261,6 +261,7 @@ def test_a_failure_on_a_file_that_was_left_out_names_the_cause_and_the_flag(proj
         "ValueError: the data was not found",
         "ValueError: data/train.txt has 3 columns",
         "ModuleNotFoundError: No module named 'data'",
+        "torch.OutOfMemoryError: CUDA out of memory, since data/cache.pt was not found",
     ],
 )
 def test_other_failures_are_not_blamed_on_the_snapshot(project, line):

@@ -47,6 +47,9 @@ def test_ignored_data_reaches_a_job_by_include_or_by_upload_and_its_absence_is_e
     assert "Left out of the snapshot: .env (credentials); data (ignored by git)" in failed.out
     assert "data/a.txt was not shipped with the job, because data is ignored by git" in failed.err
     assert "--include data" in failed.err
+    (tmp_path / "corpus").symlink_to(site.folder / "fabfile.py")
+    failed = gpufab("train", "--np", "1", "--command", "wc -l corpus", code=1)
+    assert "corpus was not shipped with the job, because it is a symlink" in failed.err
 
     uploaded = gpufab("upload", "data", program="fab")
     assert "node[1-3]: sent 1 file (6 bytes); 0 unchanged" in uploaded.out
