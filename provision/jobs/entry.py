@@ -36,6 +36,9 @@ def find_code(request: Request, launcher: str, settings: Settings, private: Coll
     """`launcher` is the request's or the inventory's. Without one, the script's imports choose it."""
     script = request.script or settings.text("train_script")
     if not (script or request.module or request.command):
+        if request.include:
+            cause = "--include has no effect on the bundled example, which ships nothing of this directory"
+            raise InputError(cause, "Name what to run with --script, --module or --command.")
         return _example(launcher or "torchrun")
     root = cwd.resolve()
     files = snapshot.take(root, settings, private, request.include)

@@ -20,6 +20,8 @@ from provision.doctor.log_scan import Scan
 from provision.engine.sources import ImageSources
 from provision.errors import InputError
 from provision.jobs import snapshot
+from provision.jobs.entry import find_code
+from provision.jobs.request import Request
 from tests.unit.test_packing import fill
 
 
@@ -194,6 +196,11 @@ def test_a_symlink_stays_one_unless_it_is_included_and_would_dangle(project):
     )
     assert not {"corpus/.env", "settings"} & files.keys()
     assert shipped(project, "corpus/x.txt")["corpus/x.txt"] == "outside"
+
+
+def test_include_without_code_of_ones_own_is_refused(project):
+    with pytest.raises(InputError, match="bundled example"):
+        find_code(Request(include=["data"]), "", default_settings(), (), project)
 
 
 def test_included_files_count_towards_the_limit(project):
