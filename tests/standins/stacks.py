@@ -16,6 +16,7 @@ STACKS = {
     # tf_keras asks for `tensorflow`, which is the same again with GPU kernels.
     "tensorflow": [["tensorflow-cpu==2.22.0"], ["--no-deps", "tf_keras==2.22.0"]],
     "accelerate": [["accelerate==1.16.0"]],
+    "transformers": [["transformers==5.27.1", "accelerate==1.16.0"]],
     "deepspeed": [["deepspeed==0.20.4"]],
     # With what the dashboard and the client server need, so that a test can see that neither is open.
     "ray": [["ray[default,train]==2.61.0"]],

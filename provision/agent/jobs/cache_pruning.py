@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import tempfile
 import time
 from typing import Any, Iterator
 
@@ -26,16 +25,17 @@ def prune(user: str | None, days: int, check: bool) -> list[dict[str, Any]]:
         entries = [entry for owner in owners for entry in _entries(owner, running, time.time() - days * 86400)]
         for entry in entries:
             if not entry["spared"] and not check:
-                trash = tempfile.mkdtemp(prefix=_TRASH, dir=caches.home(entry["user"]))
-                os.rename(entry["path"], trash)
-                entry["moved"] = trash
+                # A rename needs no free space, and the disk may well be full.
+                entry["moved"] = f"{caches.home(entry['user'])}/{_TRASH}{os.urandom(8).hex()}"
+                os.rename(entry["path"], entry["moved"])
     for entry in entries:
         entry["bytes"] = caches.size_of(entry.pop("moved", entry["path"]))
     if not check:
         for owner in owners:  # also what an interrupted prune left
             for trash in glob.glob(f"{glob.escape(caches.home(owner))}/{_TRASH}*"):
                 environment_store.remove(trash)
-        caches.remember_sizes()
+        with contextlib.suppress(OSError):  # a disk that is still full
+            caches.remember_sizes()
     return entries
 
 

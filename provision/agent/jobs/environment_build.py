@@ -16,7 +16,7 @@ from ..errors import Failure
 from ..kinds.containers import Container
 from ..link import Link
 from ..sources import network
-from . import caches, environment_store, installer, plan, store, users
+from . import caches, environment_store, installer, masking, plan, store, users
 from .spec import Spec
 
 _PROGRAM = "/gpufab/installer"  # in the container
@@ -30,7 +30,6 @@ _LIMIT_HOURS = 6  # compiling CUDA kernels takes hours, and says nothing meanwhi
 _SHOWN_LINES, _SHOWN_COLUMNS = 30, 600
 _DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASS|KEY|CREDENTIAL", re.IGNORECASE)
 
 
 class BadRequirements(Failure):
@@ -115,10 +114,11 @@ def _docker_run(spec: Spec, node: str, name: str, directory: str) -> list[str]:
         (f"{directory}/venv", installer.ENVIRONMENT),
         (f"{directory}/build/program", _PROGRAM, "readonly"),
         (f"{directory}/build/code", plan.CODE),
-        (host.workspace_dir, host.workspace_mount),
         *caches.mounts(host),
         *spec.mounts,
     ]
+    if os.path.isdir(host.workspace_dir):  # the node's first job makes it, but only later
+        mounts.append((host.workspace_dir, host.workspace_mount))
     options = ["--interactive", "--rm", "--init", "--user=0:0", "--entrypoint=/bin/sh", f"--workdir={plan.CODE}"]
     env = {"NVIDIA_VISIBLE_DEVICES": "void"}
     argv = Container(name, spec.image, ["-c", _START], env, mounts, options=options, role="job").argv({})
@@ -150,12 +150,9 @@ def _run(link: Link, argv: list[str], message: Mapping[str, Any]) -> tuple[int, 
 
 def masked(text: str, env: Mapping[str, str]) -> str:
     """The text goes into the job's record. A failed build may have printed its variables."""
-    secrets = [value for name, value in env.items() if _SECRET_NAME.search(name)]
-    secrets += [login.rpartition(":")[2] for value in env.values() for login in _URL_LOGIN.findall(value)]
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= 4:
-            text = text.replace(secret, "***")
-    return _URL_LOGIN.sub("***", text)
+    logins = [login for value in env.values() for login in _URL_LOGIN.findall(value)]
+    passwords = {f"PASSWORD_{index}": login.rpartition(":")[2] for index, login in enumerate(logins)}
+    return masking.mask(_URL_LOGIN.sub(masking.MASK, text), masking.secret_values({**env, **passwords}))
 
 
 def _failure(spec: Spec, node: str, code: int, output: str) -> Failure:

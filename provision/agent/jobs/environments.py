@@ -56,7 +56,7 @@ def install(ask: Ask, spec: Spec, nodes: Sequence[str]) -> dict[str, Failure]:
 
     replies, errors = ask(nodes, "environments.build", request)
     refused = {name: Failure(*reply) for name, reply in replies.items() if reply}
-    if refused and len(refused) == len(replies) and not elsewhere:
+    if refused and len(refused) == len(replies):
         raise next(iter(refused.values()))
     return {**errors, **refused}
 

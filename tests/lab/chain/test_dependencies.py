@@ -1,8 +1,11 @@
 """--requirements and the users' caches, in real containers."""
 
+import re
+
 import pytest
 
 from provision.lab.layout import SERVER_ADDRESS
+from tests.lab.harness import read_until
 from tests.lab.networks import proxied, start_proxy
 from tests.standins.wheels import write_wheel
 
@@ -52,10 +55,17 @@ class Project:
             (self.root / name).write_text(text)
 
     def train(self, *flags, code=0):
-        return self.site.run("fab", "train", *flags, code=code, **self.options)
+        return self.site.run("gpufab", "train", *flags, code=code, **self.options)
 
     def submit(self, *flags):
         return self.site.submit(*flags, **self.options)
+
+    def begin_installing(self, *flags):
+        """Returns the job, which goes on without its submitter."""
+        with self.site.start("gpufab", "train", *flags, **self.options) as process:
+            said = read_until(process, "is installing")
+            process.kill()
+        return re.search(r"Job (\S+) is installing", said)[1]
 
 
 @pytest.fixture
@@ -65,6 +75,9 @@ def project(site, tmp_path, _inventory_is_the_labs_own):
     site.run("gpufab", "cache", "prune", "--force")
     yield Project(site, tmp_path)
     wheel.unlink()
+    for job in site.jobs().values():
+        if not job["ended"]:
+            site.run("gpufab", "stop", job["id"], "--grace", "0")
     assert site.leftovers() == {}
 
 
@@ -114,11 +127,8 @@ def test_caches_outlast_jobs_show_in_status_and_are_pruned_unless_in_use(site, p
     assert site.run("gpufab", "status", "--json").events[-1]["nodes"]["node1"]["caches"]["ops"] >> 20 == 6
 
     idle = project.submit("--np", "1", "--limit", "node2", "--script", "idle.py")
-    try:
-        site.await_log(idle, "alive")
-        assert pruned(site) == {("node1", "cache"): "", ("node2", "cache"): "in use"}
-    finally:
-        site.run("gpufab", "stop", idle, "--grace", "0")
+    site.await_log(idle, "alive")
+    assert pruned(site) == {("node1", "cache"): "", ("node2", "cache"): "in use"}
     assert not site.host("node1").file(f"{CACHE}/cache").exists
 
 
@@ -137,41 +147,34 @@ def test_a_projects_console_script_runs_the_code_of_each_job(site, project):
 @pytest.mark.heavy
 def test_a_build_holds_no_slot_is_shared_by_two_jobs_and_is_begun_again_after_a_stop_or_a_power_cut(site, project):
     project.write({"lib/setup.py": SLOW_SETUP, "lib/slow.py": "", "requirements.txt": "./lib\n", "a.py": "import slow"})
-    flags = (
-        "--np",
-        "1",
-        "--limit",
-        "node1",
-        "--wait",
-        "--script",
-        "a.py",
-        *project.flags,
-        "--env",
-        "UV_TOKEN=hush-hush",
-    )
+    flags = ("--np", "1", "--limit", "node1", "--script", "a.py", *project.flags, "--env", "UV_TOKEN=hush-hush")
+    site.configure(slots=2)
     slow = "/home/python_projects/slow"
     site.sh("node1", f"rm -rf {slow}; install -d -o ops {slow}")
 
     def await_builds(count):
         site.wait_for("node1", f'[ "$(cat {slow}/builds | wc -l)" = {count} ]')
 
-    stopped = project.submit(*flags)
+    stopped = project.begin_installing(*flags)
     await_builds(1)
-    assert site.run("gpufab", "status", "--json").events[-1]["nodes"]["node1"]["free"] == 1
+    assert site.run("gpufab", "status", "--json").events[-1]["nodes"]["node1"]["free"] == 2
     assert "hush-hush" not in site.sh("node1", "ps axww; docker inspect $(docker ps -q)")
     assert pruned(site) == {("node1", "environment"): "in use", ("node1", "cache"): "in use"}
     site.run("gpufab", "stop", stopped)
     site.wait_for("node1", "! docker ps -a | grep -q gpufab-install")
 
-    first = project.submit(*flags)
+    lost = project.begin_installing(*flags)
     await_builds(2)
     site.lab.power_off("node1")
     site.lab.power_on("node1")
+    site.wait_for("node1", "docker ps")
+    site.run("gpufab", "stop", lost)
+
+    jobs = [project.begin_installing(*flags) for _ in range(2)]
     await_builds(3)
-    second = project.submit(*flags)
     site.sh("node1", f"touch {slow}/go")
-    for job in (first, second):
-        site.await_job(job, state="succeeded")
+    for job in jobs:
+        site.run("gpufab", "logs", "-f", job)
     assert site.sh("node1", f"cat {slow}/builds; rm -r {slow}").split() == [site.sh("node1", "id -u ops")] * 3
 
 
