@@ -1,6 +1,6 @@
 """Runs one node of a job's own Ray cluster. The head waits for the others, and then runs the job's driver.
 
-Usage: ray_node.py NODES [OPTIONS OF `ray start`]
+Usage: ray_node.py NODES HEAD_ADDRESS RAYLET_PORT [OPTIONS OF `ray start`]
 """
 
 from __future__ import annotations
@@ -24,9 +24,14 @@ from streams import masked, say
 LOG = 1
 JOIN_SECONDS = 300
 FIRST_WITH_TOKENS = (2, 52)
-# `ray start` has no option against the client server, or the agents' HTTP servers. It leaves them out if it finds
-# no grpcio, as in a minimal install.
-_RAY = "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; sys.exit(main())"
+# `ray start` has no option against the client server, which would listen on the node's address.
+_RAY = """
+import sys, ray._private.node, ray.scripts.scripts
+ray._private.node.Node.start_ray_client_server = lambda _: None
+sys.exit(ray.scripts.scripts.main())
+"""
+# Without tokens, the dashboard and its agents would take jobs from anyone. Ray leaves them out if it finds no aiohttp.
+_WITHOUT_DASHBOARD = "import sys; sys.modules['aiohttp'] = None"
 _AWAIT_NODES = """
 import sys, time, ray
 ray.init(log_to_driver=False)
@@ -42,40 +47,39 @@ def fail(job: Job, output: IO[bytes], message: str) -> NoReturn:
     os._exit(1)  # from any thread
 
 
-def await_head(address: str) -> None:
-    """Ray's own retries give up sooner than a busy head may need."""
-    host, _, port = address.rpartition(":")
+def await_head(address: str, port: int) -> None:
+    """Until the head's raylet listens, which is the last to start. Ray's own retries may give up before that."""
     while True:
         try:
-            socket.create_connection((host.strip("[]"), int(port)), 5).close()
+            socket.create_connection((address, port), 5).close()
             return
         except OSError:
             time.sleep(0.2)
 
 
 def run_ray(job: Job, options: list[str], env: Mapping[bytes, bytes], output: IO[bytes]) -> NoReturn:
-    command = [sys.executable, "-c", _RAY, "start", "--block", *options]
+    program = _RAY if has_tokens() else _WITHOUT_DASHBOARD + _RAY
+    command = [sys.executable, "-c", program, "start", "--block", *options]
     code = subprocess.call(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     fail(job, output, f"Ray has ended on this node, with code {code}")
 
 
-def warn_if_open() -> None:
-    version = importlib.metadata.version("ray")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < FIRST_WITH_TOKENS:
-        say(LOG, f"Ray {version} has no authentication, so whoever reaches its port can run code. Use 2.52 or later.")
+def has_tokens() -> bool:
+    return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("ray"))[:2])) >= FIRST_WITH_TOKENS
 
 
 def main() -> None:
-    nodes, *options = sys.argv[1:]
+    nodes, head, raylet_port, *options = sys.argv[1:]
     job = Job()
     env = job.environment(os.environb)
     with tempfile.TemporaryFile("a+b") as output:  # Ray's advice on starting a cluster by hand would mislead
         if "--head" not in options:
-            await_head(os.fsdecode(env[b"RAY_ADDRESS"]))
+            await_head(head, int(raylet_port))
             run_ray(job, options, env, output)
-        warn_if_open()
+        if not has_tokens():
+            say(LOG, "this Ray has no authentication, so whoever reaches its port can run code. Use 2.52 or later.")
         threading.Thread(target=run_ray, args=(job, options, env, output), daemon=True).start()
-        await_head(os.fsdecode(env[b"RAY_ADDRESS"]))
+        await_head(head, int(raylet_port))
         try:
             command = [sys.executable, "-c", _AWAIT_NODES, nodes]
             subprocess.run(command, env=env, stdout=output, stderr=output, timeout=JOIN_SECONDS, check=True)

@@ -117,7 +117,7 @@ def test_two_ray_jobs_on_a_node_share_no_port(plans):
 
     head, worker = plans(2, 1, launcher="ray")
     (second,) = plans(1, ports=head.part.ports, launcher="ray")
-    assert ports(head) == set(head.part.ports)
+    assert ports(head) <= set(head.part.ports)
     assert not ports(head) & ports(second)
     assert {"--address=192.0.2.1:29500", "--num-gpus=1"} <= set(worker.command)
 

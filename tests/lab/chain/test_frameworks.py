@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from provision.lab.layout import SERVER_ADDRESS
 from tests.lab.chain.test_launch import assert_one_world, project  # noqa: F401
 from tests.lab.harness import read_until
 from tests.standins.stacks import offered
@@ -83,7 +84,11 @@ print("own cluster:", ray.get(job_of_a_worker.remote()) == os.environ["GPUFAB_JO
 time.sleep(1000)
 """
 RAY_WITHOUT_TOKEN = """
-import os, ray, subprocess, sys
+import http.client, os, ray, subprocess, sys
+host, port = ray.init().dashboard_url.split(":")
+dashboard = http.client.HTTPConnection(host, port)
+dashboard.request("GET", "/api/jobs/")
+print("dashboard:", host, dashboard.getresponse().status)
 env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
 tried = subprocess.run([sys.executable, "-c", "import ray; ray.init()"], env=env, capture_output=True, text=True)
 print("refused:", tried.returncode != 0 and "AuthenticationError" in tried.stderr)
@@ -99,6 +104,8 @@ def needing(project):  # noqa: F811
         def needing(stack, requirement, slots=1):
             stacks.enter_context(offered(project.site.lab, stack))
             project.site.configure(slots=slots, train_requirements=project.write("requirements.txt", requirement))
+            project.flags += ["--env", f"PIP_INDEX_URL={project.site.lab.url}/simple"]
+            project.flags += ["--env", f"PIP_TRUSTED_HOST={SERVER_ADDRESS}"]
             return project
 
         yield needing
@@ -123,9 +130,10 @@ def test_ray_trains_as_one_world_from_one_driver(needing):
     done = job.train("--np", "2", "--launcher", "ray", "--script", job.write("train.py", RAY_TRAIN))
     assert re.findall(r"\[(.*)\] driver starts", done.out) == ["node1 ray"]
     assert "trained on ['node1', 'node2'] weights 1" in done.out
+    assert "State API" not in done.out
 
 
-def test_two_ray_jobs_share_a_node_with_no_dashboard_or_client_server(needing):
+def test_two_ray_jobs_share_a_node_and_open_no_dashboard_or_client_server(needing):
     job = needing("ray", "ray[default,train]", slots=2)
     flags = ("--np", "1", "--limit", "node1", "--launcher", "ray", "--script", job.write("holds.py", RAY_HOLDS))
     processes = []
@@ -135,7 +143,8 @@ def test_two_ray_jobs_share_a_node_with_no_dashboard_or_client_server(needing):
             assert "own cluster: True 1" in read_until(processes[-1], "own cluster")
         listening = job.site.sh("node1", "ss -Hltnp")
         assert len(set(re.findall(r'"gcs_server",pid=(\d+)', listening))) == 2
-        assert not re.search(r":(8265|10001|52365) |Dashboard", listening), listening
+        assert not re.search(r":(8265|10001|52365|44217|44227) ", listening), listening
+        assert len(re.findall(r"127.0.0.1:295\d\d .*(?:python|ray-dashboard)", listening)) >= 2, listening
         assert "ray.util.client.server" not in job.site.sh("node1", "ps -eww -o args")
     finally:
         for process in processes:
@@ -149,4 +158,5 @@ def test_ray_refuses_a_client_without_the_jobs_token_and_ends_with_its_drivers_c
     line = f"python {job.write('driver.py', RAY_WITHOUT_TOKEN)}"
     done = job.train("--np", "1", "--launcher", "ray", "--command", line, code=7)
     assert "refused: True" in done.out
+    assert "dashboard: 127.0.0.1 401" in done.out
     assert "the driver on node1 exited with code 7" in done.err

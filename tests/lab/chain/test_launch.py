@@ -35,6 +35,7 @@ class Project:
 
     def __init__(self, site):
         self.site, self.folder = site, site.folder / "launched"
+        self.flags = ["-i", site.folder / "inventory.yml"]
         self.write("shared_code.py", "RATE = 0.1")
 
     def write(self, name, text, mode=0o644):
@@ -45,8 +46,7 @@ class Project:
         return name
 
     def start(self, *flags, **options):
-        inventory = self.site.folder / "inventory.yml"
-        return self.site.start("gpufab", "train", "-i", inventory, *flags, cwd=self.folder, **options)
+        return self.site.start("gpufab", "train", *self.flags, *flags, cwd=self.folder, **options)
 
     def train(self, *flags, code=0, **options):
         return self.site.finish(self.start(*flags, **options), code)

@@ -17,22 +17,29 @@ _PORT_OPTIONS = (
 
 
 def _launches(job: Placed) -> list[Launch]:
-    head_port, dashboard_port, *ports = job.ports
+    head_port, dashboard_port, dashboard_metrics_port, autoscaler_metrics_port, *ports = job.ports
+    raylet_port = ports[_PORT_OPTIONS.index("node-manager-port")]
     address = endpoint(job.master, head_port)
-    head = ["--head", f"--port={head_port}", "--include-dashboard=false", f"--dashboard-port={dashboard_port}"]
+    head = ["--head", f"--port={head_port}", "--dashboard-host=127.0.0.1", f"--dashboard-port={dashboard_port}"]
     common = [f"--{option}={port}" for option, port in zip(_PORT_OPTIONS, ports)]
     common += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats"]  # 0: the kernel chooses
+    env = {
+        "RAY_ADDRESS": address,
+        "RAY_AUTH_MODE": "token",
+        "DASHBOARD_METRIC_PORT": str(dashboard_metrics_port),
+        "AUTOSCALER_METRIC_PORT": str(autoscaler_metrics_port),
+    }
     return [
         Launch(
             [
-                *("python", f"{KIT}/ray_node.py", str(len(job.shares))),
+                *("python", f"{KIT}/ray_node.py", str(len(job.shares)), job.master, str(raylet_port)),
                 *([f"--address={address}"] if index else head),
                 f"--node-ip-address={share.node.address}",
                 f"--num-gpus={len(share.gpus)}",
                 f"--num-cpus={share.ranks * share.node.threads}",
                 *common,
             ],
-            rank_env={"RAY_ADDRESS": address, "RAY_AUTH_MODE": "token"},
+            rank_env=env,
             hosts=job.peer_names,
         )
         for index, share in enumerate(job.shares)
@@ -40,5 +47,5 @@ def _launches(job: Placed) -> list[Launch]:
 
 
 LAUNCHER = Launcher(
-    _launches, "", ports=lambda _: 2 + len(_PORT_OPTIONS), needs="ray", runs_once=True, token_variable="RAY_AUTH_TOKEN"
+    _launches, "", ports=lambda _: 4 + len(_PORT_OPTIONS), needs="ray", runs_once=True, token_variable="RAY_AUTH_TOKEN"
 )
