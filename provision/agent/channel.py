@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import select
 import shlex
 import subprocess
@@ -15,10 +16,16 @@ from . import loader, wire
 _SSH = ("ssh", "-T", "-l", "root", "-oBatchMode=yes", "-oConnectTimeout=5", "-oControlPath=none", "-oLogLevel=ERROR")
 _START = (*loader.PYTHON_FLAGS, "-c", loader.STUB)
 _START_PATIENCE = 30
+TURNED_AWAY = re.compile("kex_exchange|reset by peer|Connection closed")  # by an sshd with too many handshakes
 
 
 def to_node(name: str, python: str) -> list[str]:
     return [*_SSH, "--", name, f'exec {shlex.join([python, *_START])} "$SSH_CONNECTION" peer']
+
+
+def to_shell(name: str, line: str) -> list[str]:
+    """For a stream that has no heartbeats of its own."""
+    return [*_SSH, "-oServerAliveInterval=5", "-oServerAliveCountMax=4", "--", name, line]
 
 
 def to_here() -> list[str]:

@@ -1,8 +1,9 @@
 """`jobs`, `logs`, `stop` and `drain`."""
 
 import contextlib
+import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,11 @@ import click
 from provision.cli import backend, output
 from provision.cli.common import Invocation, connects, json_option
 from provision.cli.train import assume_off_option, conclude, force_option
-from provision.errors import InputError
+from provision.errors import GpufabError, InputError
 
 if TYPE_CHECKING:
     from provision.jobs.events import JobEnd
+    from provision.jobs.retention import Usage
     from provision.jobs.roster import Roster
 
 JOB_HEADINGS = ("JOB", "STATE", "USER", "RANKS", "NODES", "ATTEMPT", "TIME", "SCRIPT", "")
@@ -69,7 +71,9 @@ def jobs(invocation: Invocation, everything: bool) -> None:
 def job_row(job: Mapping[str, Any]) -> list[str]:
     minutes, seconds = divmod(max(int((job["ended"] or time.time()) - (job["started"] or job["submitted"])), 0), 60)
     ticket, hook = job["ticket"] and f"ticket {job['ticket']}", job["hook_error"] and f"hook: {job['hook_error']}"
-    notes = (note.partition("\n")[0] for note in (job.get("kind"), ticket, job["message"], hook) if note)
+    behind = not job["ended"] and job.get("replica_problem") and f"replica is behind: {job['replica_problem']}"
+    name = job.get("name") and job["name"] != job["id"] and f"named {job['name']}"
+    notes = (note.partition("\n")[0] for note in (name, job.get("kind"), ticket, job["message"], behind, hook) if note)
     return [
         job["id"],
         click.style(job["state"], _COLOURS.get(job["state"])),
@@ -86,49 +90,87 @@ def job_row(job: Mapping[str, Any]) -> list[str]:
 @jobs.command()
 @click.argument("job")
 @click.argument("folder", required=False)
+@click.option("--all", "everything", is_flag=True, help="Also the files that were set aside.")
 @json_option
 @connects
-def fetch(invocation: Invocation, job: str, folder: str | None) -> int:
-    """Copy JOB's outputs to FOLDER (default: outputs/JOB). Files that are there already are skipped."""
+def fetch(invocation: Invocation, job: str, folder: str | None, everything: bool) -> int:
+    """Copy the outputs of JOB, or of an output's name, to FOLDER (default: outputs/NAME). Only what is new comes."""
     from provision.jobs.fetch import fetch
+    from provision.jobs.retention import find_output
 
     backend.refuse_on_kubernetes(
         invocation, job, "Copy its outputs from their volume, which its pods had at {outputs}."
     )
     with _connect(invocation) as roster:
-        record = roster.find(job).record
-        into = Path(folder or f"outputs/{record.spec.output}")
-        files, missed = fetch(roster, record, into)
+        wanted, known = find_output(roster, job)
+        into = Path(folder or f"outputs/{wanted.name}")
+        done = fetch(roster, wanted, into, everything, roster.fleet.first.words("train_log_patterns"))
     if invocation.as_json:
-        output.say_json(event="fetched", job=record.spec.id, files=list(map(str, files)), missed=missed)
+        details = {"missed": done.missed, "problems": done.problems, "set_aside": done.set_aside}
+        job_id = known.record.spec.id if known else None
+        output.say_json(event="fetched", job=job_id, output=wanted.name, files=list(map(str, done.files)), **details)
     else:
-        output.say(f"Fetched {len(files)} file{'s' * (len(files) != 1)} to {into}.")
-    if missed:
-        output.warn(f"whatever is only on {output.names(missed)} is missing")
-    return int(bool(missed))
+        output.say(f"Fetched {_counted(len(done.files), 'file')} to {into}.")
+        if done.set_aside:
+            output.say(f"Left on the nodes: {_counted(done.set_aside, 'file')} set aside. --all fetches those too.")
+    for problem in done.problems:
+        output.warn(problem)
+    if done.missed:
+        output.warn(f"whatever is only on {output.names(done.missed)} is missing")
+    return int(bool(done.missed or done.problems))
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 @jobs.command()
+@click.argument("names", metavar="[JOB]...", nargs=-1)
 @click.option("--days", type=click.IntRange(0), default=30, show_default=True, help="Spare jobs that ended since.")
+@click.option("--outputs", "with_outputs", is_flag=True, help="Delete their outputs too, after a preview.")
+@click.option("--yes", is_flag=True, help="Do not ask before deleting outputs.")
 @click.option("--check", is_flag=True, help="Only list them.")
 @click.option("--force", is_flag=True, help="Other people's jobs too.")
 @backend.backend_options
 @json_option
 @connects
-def prune(invocation: Invocation, days: int, check: bool, force: bool) -> None:
-    """Remove the records, logs and code of your old jobs. Outputs stay."""
-    from provision.jobs.upkeep import prune
+def prune(
+    invocation: Invocation, names: tuple[str, ...], days: int, with_outputs: bool, yes: bool, check: bool, force: bool
+) -> int:
+    """Remove the records, logs and code of your old jobs, or of these. Outputs stay, unless you add --outputs."""
+    from provision.jobs import retention
 
-    old = backend.ask(invocation, lambda client: _upkeep().prune(client, days, force, check))
+    if backend.is_asked_for(invocation) and (names or with_outputs):
+        raise InputError("on Kubernetes, prune takes neither a job nor --outputs", "Use --days.")
+    old = [] if names else backend.ask(invocation, lambda client: _upkeep().prune(client, days, force, check))
+    usages: Sequence[Usage] = ()
+    is_clean = True
     if not backend.is_asked_for(invocation):
         with _connect(invocation) as roster:
-            old += prune(roster, days, force, check)
+            selection = retention.select(roster, names, days, force, with_outputs)
+            usages = selection.outputs
+            _preview(invocation, usages, must_ask=not (check or yes))
+            is_clean = check or retention.remove(roster, selection)
+            old += [record.spec.id for record in selection.jobs]
     if invocation.as_json:
-        output.say_json(event="pruned", jobs=old, check=check)
+        outputs = {one.output.name: {"nodes": one.nodes, "files": one.files, "bytes": one.bytes} for one in usages}
+        output.say_json(event="pruned", jobs=old, outputs=outputs, check=check)
     else:
-        output.say(
-            "\n".join([*old, f"{'Would remove' if check else 'Removed'} {len(old)} job{'s' * (len(old) != 1)}."])
-        )
+        what = _counted(len(old), "job") + (f" and {_counted(len(usages), 'output')}" if with_outputs else "")
+        output.say("\n".join([*old, f"{'Would remove' if check else 'Removed'} {what}."]))
+    return int(not is_clean)
+
+
+def _preview(invocation: Invocation, usages: Sequence["Usage"], must_ask: bool) -> None:
+    if usages and not invocation.as_json:
+        rows = [(one.output.name, str(one.files), f"{one.bytes / 1e6:,.1f}", output.names(one.nodes)) for one in usages]
+        for line in output.table([("OUTPUT", "FILES", "MB", "NODES"), *rows]):
+            output.say(line)
+    if must_ask and any(one.files for one in usages):
+        if invocation.as_json or not sys.stdin.isatty():
+            raise InputError("outputs are deleted only after a question", "See them with --check, and add --yes.")
+        if not click.confirm("Delete these outputs for good?", err=True):
+            raise GpufabError("nothing was removed", "Leave --outputs out to remove only the jobs.")
 
 
 @click.command()

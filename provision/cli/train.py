@@ -30,6 +30,9 @@ force_option = click.option("--force", is_flag=True, help="Even if it is someone
 assume_off_option = click.option(
     "--assume-off", is_flag=True, help="You have made sure that the job's nodes that do not answer are switched off."
 )
+_skip_missing_option = click.option(
+    "--skip-missing-outputs", is_flag=True, help="Start although a node that has earlier outputs does not answer."
+)
 _wait_option = click.option("--wait", is_flag=True, help="If too few slots are free, queue for them.")
 
 
@@ -103,11 +106,14 @@ def _is_for_kubernetes(invocation: Invocation, request: "Request", flags: Mappin
 @backend.backend_options
 @click.option("--kind", metavar="KIND", help=f"Kubernetes: {', '.join(KINDS)}. Default: job.")
 @_detach_option
+@_skip_missing_option
 @click.option("--no-preflight", is_flag=True, help="Skip the quick checks of the job's nodes.")
 @click.option("--dry-run", is_flag=True, help="Print the exact commands or manifests, and run nothing.")
 @json_option
 @connects
-def train(invocation: Invocation, detach: bool, dry_run: bool, no_preflight: bool, **flags: Any) -> int:
+def train(
+    invocation: Invocation, detach: bool, dry_run: bool, no_preflight: bool, skip_missing_outputs: bool, **flags: Any
+) -> int:
     """Train across the nodes, on a snapshot of this folder. ARGS go to the script."""
     from provision.cli.job_view import explained, viewer
 
@@ -125,7 +131,7 @@ def train(invocation: Invocation, detach: bool, dry_run: bool, no_preflight: boo
     with connect(inventory, invocation.access, show, save_pins=not dry_run) as roster:
         is_wanted = roster.fleet.first.flag("train_preflight") and not no_preflight
         vet = functools.partial(vet_nodes, invocation, roster) if is_wanted else lambda _: None
-        last = train(roster, request, Path.cwd(), dry_run, detach, vet)
+        last = train(roster, request, Path.cwd(), dry_run, detach, vet, skip_missing_outputs)
         return conclude(explained(roster, last), show, is_done=detach)
 
 
@@ -136,6 +142,7 @@ def train(invocation: Invocation, detach: bool, dry_run: bool, no_preflight: boo
 @_detach_option
 @force_option
 @assume_off_option
+@_skip_missing_option
 @json_option
 @connects
 def resume(invocation: Invocation, job: str, detach: bool, **options: Any) -> int:

@@ -63,8 +63,14 @@ train_exclude_gpus: []
 # Seconds that a stopped job's ranks have to write a checkpoint.
 train_stop_grace: 60
 
-# Seconds of silence after which a job that has restarts goes on without a node.
+# Seconds of silence after which a job goes on without a node, if it has a restart left and somewhere to go.
 train_lease_timeout: 10
+
+# Seconds for which a job's checkpoint files must be left alone before they count as a finished save, for its replica.
+train_replica_quiet: 30
+
+# Patterns of more files that grow all the time and are no checkpoints, such as "*.trace". They never hold up a replica.
+train_log_patterns: []
 
 # Seconds for which a restart waits for nodes to come back or slots to come free.
 train_restart_timeout: 300

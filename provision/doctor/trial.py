@@ -13,6 +13,7 @@ from provision.cluster.events import Emit, Event
 from provision.errors import GpufabError
 from provision.jobs.events import JobEnd, Log, Plan
 from provision.jobs.request import Request
+from provision.jobs.retention import forget_probe
 from provision.jobs.roster import Roster
 from provision.jobs.spec import Draft, specify
 from provision.jobs.submit import Submission
@@ -49,9 +50,8 @@ def allreduce_draft(roster: Roster, ranks: Mapping[str, int], arguments: Sequenc
 
 
 def bundled(roster: Roster, request: Request) -> Draft:
-    """A program of trainer/. None writes outputs, so all of a user's share one empty folder."""
-    user = roster.user(roster.fleet.inventory.hosts[0].name)
-    return specify(dataclasses.replace(request, output=f"probe-{user}"), roster.fleet, shipped.TRAINER)
+    """A program of trainer/."""
+    return specify(request, roster.fleet, shipped.TRAINER)
 
 
 def pinned(draft: Draft, ranks: Mapping[str, int]) -> Draft:
@@ -89,7 +89,7 @@ def run(roster: Roster, draft: Draft, image: str = "train", overhear: Emit = lam
     if end.state == "stopped":
         raise KeyboardInterrupt
     if end.state == "succeeded":
-        roster.ask({*record.witnesses, *draft.spec.candidates}, "forget", lambda _: {"jobs": [end.job], "wait": True})
+        forget_probe(roster, end.record or record)
     return Trial(end, lines, carried)
 
 

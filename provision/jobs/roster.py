@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,11 @@ from provision.inventory import Inventory
 from provision.ssh import Session, UnreachableError
 
 _REST_SECONDS = 15  # a node that gave no answer is not asked again so soon: each try costs a time-out
+
+
+class NoSuchJob(InputError):
+    def __init__(self, text: str) -> None:
+        super().__init__(f"no node that answers knows a job {text!r}", "See `gpufab jobs`.")
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Roster:
             self.emit(Result(name, "", "", "warning", f"left out: {error.cause}", error.fix))
 
     def look(self, text: str = "", quietly: bool = False) -> list[Known]:
-        """The jobs with `text` in their id, oldest first."""
+        """The jobs with `text` in their id or as their name, oldest first."""
         for is_second in (False, True):
             replies, errors = self.ask(self.fleet.settings, "sightings", lambda _: {"text": text})
             jobs = [_merge(job, replies) for job in {job for reply in replies.values() for job in reply}]
@@ -101,13 +106,25 @@ class Roster:
         return sorted(jobs, key=lambda job: job.record.submitted)
 
     def find(self, text: str, quietly: bool = False) -> Known:
-        """A job by any part of its id that only it has."""
-        jobs = self.look(text, quietly)
+        return self.choose(text, self.look(text, quietly))
+
+    def choose(self, text: str, jobs: Sequence[Known]) -> Known:
+        """Of the `jobs` that match `text`: the one with that id, that name, or that part of an id.
+
+        A name means the user's own job before another's, and then the unfinished one or else the latest.
+        """
+        named = [job for job in jobs if job.record.spec.name == text]
+        if named and not any(job.record.spec.id == text for job in jobs):
+            named = [job for job in named if self.is_owner(job.record)] or named
+            jobs = [job for job in named if not job.record.outcome] or named[-1:]
+        jobs = [job for job in jobs if job.record.spec.id == text] or jobs
         if len(jobs) > 1:
             some = ", ".join(job.record.spec.id for job in jobs[-3:])
+            if named:
+                raise InputError(f"{len(jobs)} unfinished jobs are named {text!r}, such as {some}", "Give an id.")
             raise InputError(f"{len(jobs)} jobs have {text!r} in their id, such as {some}", "Give more of the id.")
         if not jobs:
-            raise InputError(f"no node that answers knows a job {text!r}", "See `gpufab jobs`.")
+            raise NoSuchJob(text)
         return jobs[0]
 
     def latest(self) -> Known:

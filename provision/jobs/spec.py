@@ -89,6 +89,9 @@ def _spec(request: Request, fleet: Fleet, code: Code) -> Spec:
         entry=code.entry,
         nodes=request.nodes or 0,
         grace_seconds=settings.number("train_stop_grace"),
+        silence_seconds=settings.number("ssh_silence_timeout", 5),
+        replica_quiet_seconds=settings.number("train_replica_quiet", 1),
+        log_patterns=settings.words("train_log_patterns"),
         left_out=code.snapshot.left_out,
         requirements=requirements.path,
         requirements_editable=requirements.editable,
@@ -105,6 +108,13 @@ def lease_seconds(settings: Settings, restarts: int) -> int:
 def _check(request: Request, spec: Spec) -> None:
     if request.min_np and not spec.max_restarts:
         raise InputError("--min-np shrinks a job when it restarts, but --max-restarts is 0", "Allow some restarts.")
+    if spec.nodes > len(spec.candidates):
+        raise InputError(f"--nodes {spec.nodes} is more than the {len(spec.candidates)} that can train", "Lower it.")
+    if 0 < spec.np < spec.nodes:
+        raise InputError(f"--np {spec.np} is too few ranks for --nodes {spec.nodes}", "Give each node at least one.")
+    if spec.nodes and spec.np % spec.nodes and LAUNCHERS[spec.launcher].even:
+        cause = f"{spec.launcher} needs the same number of ranks on each node, but --np {spec.np} is no multiple"
+        raise InputError(f"{cause} of --nodes {spec.nodes}", "Change one of them.")
     for name in sorted(set(spec.env) & set(spec.secrets)):
         raise InputError(f"{name} is both a variable and a secret", "Keep only the secret.")
     for name in spec.candidates:

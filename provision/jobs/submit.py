@@ -11,6 +11,9 @@ from provision.agent.errors import GpuFailure
 from provision.agent.jobs import inquiry
 from provision.agent.jobs.launchers import LAUNCHERS
 from provision.agent.jobs.offers import Offer
+from provision.agent.jobs.outputs import recovery
+from provision.agent.jobs.outputs.entry import Output
+from provision.agent.jobs.outputs.locate import Census
 from provision.agent.jobs.placement import Share, Shortage, could_fit, place
 from provision.agent.jobs.plan import make_plan, setup_script
 from provision.agent.jobs.record import Record
@@ -59,7 +62,20 @@ class Submission:
             on_gpus=on_gpus,
         )
         self._pool = [self._addressed(offer) for offer in self._pool]
+        self._holders: Sequence[str] = ()
+        self._is_output_busy = False
+        if spec.output != spec.id:
+            self._locate_output()
         self._shares = self._place(self._pool)
+
+    def _locate_output(self) -> None:
+        spec = self._spec
+        census = Census(self._roster.ask, Output(spec.output, spec.hosts), spec.hosts)
+        census.require_access()
+        self._holders, users = census.holders(), census.users()
+        if users and not spec.wait:
+            raise recovery.in_use(spec.output, users[0])
+        self._is_output_busy = bool(users)
 
     def _with_address(self, name: str, facts: Mapping[str, Any]) -> Host:
         host, target = self._spec.hosts[name], self._roster.fleet.logins[name].address
@@ -76,7 +92,8 @@ class Submission:
         if not self._spec.wait:
             pool = [dataclasses.replace(offer, slots=offer.free) for offer in pool]
         total = sum(offer.slots for offer in pool)
-        return next((ranks for ranks in range(total, 0, -1) if could_fit(ranks, pool, self._even)), 1)
+        fitting = (ranks for ranks in range(total, 0, -1) if could_fit(ranks, pool, self._even, self._spec.nodes))
+        return next(fitting, self._spec.nodes or 1)
 
     def _image(self, name: str, known: Sequence[Mapping[str, Any]]) -> str:
         """One digest for the whole job. A node that missed the latest bootstrap pulls it before it starts."""
@@ -100,14 +117,16 @@ class Submission:
         spec = self._spec
         ahead = [one for one in self._tickets or () if set(one["nodes"]) & {offer.name for offer in pool}]
         try:
-            place(spec.np, spec.np, pool, self._even, {})
+            place(spec.np, spec.np, pool, self._even, {}, nodes=spec.nodes)
         except Shortage as shortage:
             if spec.wait and shortage.passing:
                 return []
             raise self._refusal(shortage) from None
+        if self._is_output_busy:
+            return []
         try:
             open_to_it = [offer for offer in pool if offer.name not in inquiry.promised(ahead)]
-            return place(spec.np, spec.np, open_to_it, self._even, {})
+            return place(spec.np, spec.np, open_to_it, self._even, {}, nodes=spec.nodes, preferred=self._holders)
         except Shortage:
             if spec.wait:
                 return []
@@ -161,20 +180,16 @@ class Submission:
         spec, names = self._spec, [offer.name for offer in self._pool]
         anchor = (self._likely() or names)[0]
         seeing = inquiry.sharers(self._roster.ask, spec, anchor, names)
-        fits = could_fit(spec.np, [offer for offer in self._pool if offer.name in seeing], self._even)
+        fits = could_fit(spec.np, [offer for offer in self._pool if offer.name in seeing], self._even, spec.nodes)
         if fits and (len(seeing) > 1 or len(names) == 1):
             return seeing
         inquiry.unmark(self._roster.ask, spec, anchor)
-        if fits:
-            if spec.max_restarts:
-                self._warn(f"no other node sees {anchor}'s {spec.checkpoints_on(anchor)}, so it can restart only there")
-            return []
-        blind = ", ".join(name for name in names if name not in seeing)
-        problem = f"the checkpoint folder is not shared: {blind} cannot see {anchor}'s {spec.checkpoints_on(anchor)}"
-        fix = "Put workspace_dir on shared storage, or name a shared folder with --mount and --checkpoints."
-        if spec.min_np < spec.np or spec.checkpoints:
-            raise InputError(problem, fix)
-        self._warn(f"{problem}. The job can restart only on the same nodes, each with its own files. {fix}")
+        if spec.checkpoints and not fits:
+            blind = ", ".join(name for name in names if name not in seeing)
+            raise InputError(
+                f"the checkpoint folder is not shared: {blind} cannot see {anchor}'s {spec.checkpoints_on(anchor)}",
+                "Name a shared folder, or leave --checkpoints out and save to $GPUFAB_OUTPUT or the working directory.",
+            )
         return []
 
     def withdraw(self, record: Record) -> None:

@@ -54,6 +54,7 @@ def resume(
     by_hand: bool = False,
     wait: bool = False,
     min_np: int | None = None,
+    skip_missing_outputs: bool = False,
 ) -> Record:
     """`values` are the job's secrets. A resume `by_hand` has all of --max-restarts again; any other uses one."""
     spec = known.record.spec
@@ -78,6 +79,8 @@ def resume(
     )
     record.lead, record.outcome, record.ended, record.waiting_for, record.hook_error = holders[0], None, None, "", ""
     record.restarts_left = spec.max_restarts if by_hand else record.restarts_left - 1
+    record.skips_missing_outputs, record.preparing = skip_missing_outputs, ""
+    record.resumed = time.time()
     survivors = [name for name in record.attempts[-1].nodes if name in fenced] if record.attempts else []
     if survivors and not record.sharers:
         seeing = inquiry.sharers(roster.ask, spec, survivors[0], spec.candidates)
@@ -90,7 +93,7 @@ def resume(
         attempt.unconfirmed = [name for name in attempt.nodes if name not in fenced]
         has_lapsed = any(sighting["lapsed"] == attempt.number for sighting in known.sightings.values())
         if attempt.unconfirmed and not has_lapsed:
-            brief["settle"] = spec.lease_seconds + LEASE_MARGIN
+            brief["settle"] = record.lease_seconds + LEASE_MARGIN
     with roster.fleet.blaming(record.lead):
         roster.call(record.lead, "coordinate", record=record.raw(), brief=brief)
     return record
@@ -99,7 +102,7 @@ def resume(
 def stop(roster: Roster, known: Known, grace: int, assume_off: bool) -> Record:
     """Returns once the job has ended, for whatever reason."""
     job, by = known.record.spec.id, roster.user(next(iter(known.sightings)))
-    deadline = time.monotonic() + grace + known.record.spec.lease_seconds + _STOP_PATIENCE
+    deadline = time.monotonic() + grace + known.record.lease_seconds + _STOP_PATIENCE
     while not known.record.outcome:
         leading = [name for name, sighting in known.sightings.items() if sighting["leading"]]
         # Gone, stuck or out of this machine's reach: shutting it out ends the job in each case.

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from provision.agent.jobs.offers import Offer
 from provision.agent.jobs.record import Record
@@ -27,7 +27,13 @@ class Prospect(NamedTuple):
 
 
 def train(
-    roster: Roster, request: Request, cwd: Path, dry_run: bool, detach: bool, vet: Callable[[Prospect], None]
+    roster: Roster,
+    request: Request,
+    cwd: Path,
+    dry_run: bool,
+    detach: bool,
+    vet: Callable[[Prospect], None],
+    skip_missing_outputs: bool = False,
 ) -> Plan | JobEnd | Detached:
     """`vet` raises if the job should not start there."""
     draft = specify(request, roster.fleet, cwd)
@@ -38,6 +44,7 @@ def train(
     if dry_run:
         return submission.dry_run()
     record = submission.record()
+    record.skips_missing_outputs = skip_missing_outputs
     try:
         vet(Prospect(submission.placed_on, draft.spec.launcher))
     except GpufabError:
@@ -46,16 +53,15 @@ def train(
     return attend(roster, record, draft.secrets, detach, lambda: submission.send(record))
 
 
-def resume(
-    roster: Roster, job: str, detach: bool, force: bool, assume_off: bool, wait: bool, min_np: int | None
-) -> JobEnd | Detached:
+def resume(roster: Roster, job: str, detach: bool, force: bool, **options: Any) -> JobEnd | Detached:
+    """`options` are those of `takeover.resume`."""
     known = roster.find(job)
     roster.require_owner(known.record, "resume", force)
     spec = known.record.spec
     if spec.secrets and not roster.is_owner(known.record):
         raise GpufabError(f"job {spec.id} has secrets, and would run {spec.owner}'s code with yours", "Ask them.")
     secrets = read_secrets(spec.secrets)
-    record = takeover.resume(roster, known, secrets, assume_off, by_hand=True, wait=wait, min_np=min_np)
+    record = takeover.resume(roster, known, secrets, by_hand=True, **options)
     return attend(roster, record, secrets, detach, lambda: None)
 
 

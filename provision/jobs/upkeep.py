@@ -1,6 +1,5 @@
-"""Listing jobs, dropping old ones, and draining nodes."""
+"""Listing jobs, and draining nodes."""
 
-import time
 from typing import Any
 
 from provision.jobs.roster import Known, Roster
@@ -12,6 +11,7 @@ def describe(known: Known) -> dict[str, Any]:
     why_lost = f"no word from its coordinator on {record.lead}" if known.state == "lost" else ""
     return {
         "id": spec.id,
+        "name": spec.name or None,
         "state": known.state,
         "attempt": max(len(record.attempts), 1),
         "user": spec.owner,
@@ -28,16 +28,10 @@ def describe(known: Known) -> dict[str, Any]:
         "message": record.outcome.message if record.outcome else why_lost or record.preparing or record.waiting_for,
         "hook_error": record.hook_error,
         "backend": "ssh",
+        "output": spec.output,
+        "replica": record.replica and {"taken": record.replica.taken, "nodes": record.replica.nodes},
+        "replica_problem": record.replica_problem,
     }
-
-
-def prune(roster: Roster, days: float, everyones: bool, check: bool) -> list[str]:
-    """Remove the records, logs and code of jobs that ended more than `days` ago. Outputs stay."""
-    jobs = [job for job in roster.look() if everyones or roster.is_owner(job.record)]
-    old = [job.record.spec.id for job in jobs if job.record.ended and job.record.ended <= time.time() - days * 86400]
-    if old and not check:
-        roster.report(roster.ask(roster.answering(), "forget", lambda _: {"jobs": old})[1])
-    return old
 
 
 def drain(roster: Roster, node: str, reason: str, undo: bool) -> dict[str, Any]:

@@ -164,8 +164,7 @@ class Study:
         """False if further runs would be in vain."""
         what = f"the run on {counted(count, 'node')} {_under(cap)}"
         spec, job = self._first.spec, new_id()
-        env, output = with_cap(self._question.job, cap).env, spec.output if self._is_bundled else job
-        spec = dataclasses.replace(spec, id=job, env=env, output=output)
+        spec = dataclasses.replace(spec, id=job, env=with_cap(self._question.job, cap).env, output=job)
         done, failure = self._try(dataclasses.replace(self._first, spec=spec), count, what)
         point = Point(count, count * self._team.per_node, cap, done.end.job if done else "")
         base, is_mute = baseline(self._points), False

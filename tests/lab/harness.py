@@ -17,6 +17,7 @@ import yaml
 
 from provision import lab as labs
 from provision.cli.common import FABFILE
+from provision.lab import cgroups, layout
 from provision.lab.waiting import wait_until
 from tests.signals import heed_signals
 
@@ -172,6 +173,34 @@ class Site:
         while not fields.items() <= (found := self.jobs().get(job, {})).items():
             assert time.monotonic() < deadline, found
         return found
+
+    def await_replica(self, job, after=0):
+        """The job's replica, once it has one that was taken `after` that time."""
+        deadline = time.monotonic() + 120
+        while not ((found := self.jobs()[job])["replica"] and found["replica"]["taken"] > after):
+            assert time.monotonic() < deadline, found
+        return found["replica"]
+
+    @contextmanager
+    def frozen(self, name):
+        """As a paused virtual machine is."""
+        switch = cgroups.hierarchies()[0] / layout.NAME / name / "cgroup.freeze"
+        switch.write_text("1")
+        try:
+            yield
+        finally:
+            switch.write_text("0")
+
+    def recover(self):
+        """Bring every node back, and stop every job."""
+        for name in self.names:
+            self.lab.partition(name, healed=True)
+            self.lab.power_on(name)
+            self.wait_for(name, "docker ps")
+        for job in self.jobs().values():
+            if not job["ended"]:
+                self.run("gpufab", "stop", "--force", "--grace", "0", job["id"])
+        assert self.leftovers(30) == {}
 
     def await_log(self, job, text, times=1):
         with self.start("gpufab", "logs", "-f", job) as process:

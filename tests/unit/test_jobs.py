@@ -68,6 +68,26 @@ def test_placement_leaves_large_gaps_whole_and_models_unmixed(offers):
     assert layout(6, offers(4, 2, 4), even=True) == {"n1": 3, "n3": 3}
 
 
+def test_a_job_takes_exactly_the_nodes_that_it_asks_for(offers):
+    def spread(np, nodes, pool, even=False):
+        return [share.ranks for share in place(np, np, pool, even, {}, nodes=nodes)]
+
+    assert spread(4, 2, offers(8, 8, 8)) == [2, 2]
+    assert sorted(spread(5, 3, offers(8, 8, 8))) == [1, 2, 2]
+    assert spread(10, 2, offers(8, 1, 2)) == [8, 2]
+    with pytest.raises(Shortage, match="needs 10 slots on 2 nodes, the same number") as raised:
+        spread(10, 2, offers(8, 1, 2), even=True)
+    assert raised.value.fix.startswith("Use --np 4,")
+
+
+def test_the_nodes_that_have_the_outputs_are_preferred_unless_that_takes_more_of_them(offers):
+    def nodes(np, preferred):
+        return [share.node.name for share in place(np, np, offers(2, 4, 8), False, {}, preferred=preferred)]
+
+    assert nodes(2, ["n3"]) == ["n3"]
+    assert nodes(6, ["n1", "n2"]) == ["n3"]
+
+
 def test_a_restart_stays_put_shrinks_only_as_allowed_and_grows_back(offers):
     assert layout(4, offers(8, 2, 2), before={"n2": 2, "n3": 2}) == {"n2": 2, "n3": 2}
     assert layout(6, offers(2, 2), least=3, before={"n1": 2, "n2": 2, "n3": 2}) == {"n1": 2, "n2": 2}

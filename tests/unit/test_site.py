@@ -216,7 +216,8 @@ def test_a_secret_file_is_neither_shown_nor_shipped_as_code(load, tmp_path):
     files = "site_files: [{path: /a, content: hunter2, secret: yes}, {path: /b, source: token.txt, secret: true}]"
     fleet = load(f"{files}\nsite_users: [{{name: a, password: '$6${'hunter2' * 4}'}}]")[0]
     assert "hunter2" not in json.dumps(fleet.inventory.hosts[0].shown())
-    assert [path.name for path in specify(Request(1, script="train.py"), fleet, tmp_path).code.files] == ["train.py"]
+    shipped = specify(Request(1, script="train.py"), fleet, tmp_path).code.snapshot.files
+    assert [path.name for path in shipped] == ["train.py"]
 
 
 def test_the_manuals_examples_are_sound(load, tmp_path):

@@ -27,10 +27,13 @@ class Admission:
         self._record, self._spec, self._crew = record, record.spec, crew
         self._about = {"job": self._spec.id, "term": record.term}
         self._even = LAUNCHERS[self._spec.launcher].even
-        self._likely = likely  # where the job fitted a moment ago; these alone are asked first
+        # Where the job fitted a moment ago. These alone are asked first, unless it needs to know its spares.
+        self._likely = () if self._spec.max_restarts else likely
         self._wanted = list(record.sharers or self._spec.candidates)
         self._shunned: dict[str, tuple[float, Failure]] = {}
+        self._pool: Sequence[Offer] = ()  # the nodes that were open to the job at the last survey
         self.holding: list[str] = []
+        self.preferred: Sequence[str] = ()  # the nodes that have its outputs
 
     def shun(self, errors: Mapping[str, Failure]) -> None:
         """Nodes that answer but cannot do their part, as with a full disk, would be chosen again and again."""
@@ -42,6 +45,11 @@ class Admission:
         ahead = self._stand_in_line() if queues else []
         if yields and not queues and not self._likely:
             ahead = self._crew.ask([self._spec.queue], "queue", lambda _: {})[0].get(self._spec.queue, [])
+        output = self._spec.outputs_on(self._spec.queue)
+        if earlier := [one for one in ahead if queues and one.get("output") == output]:
+            self.stand_aside()
+            raise Shortage(f"its turn with the output {self._spec.output}, after {inquiry.in_words(earlier)}", "", True)
+        ahead = [one for one in ahead if set(one["nodes"]) & set(self._spec.candidates)]
         names = [name for name in self._spec.candidates if name not in inquiry.promised(ahead)]
         likely, self._likely = [name for name in names if name in self._likely], ()
         try:
@@ -59,12 +67,17 @@ class Admission:
     def _stand_in_line(self) -> list[dict[str, Any]]:
         spec = self._spec
         ticket = {"job": spec.id, "owner": spec.owner, "nodes": self._wanted, "seconds": spec.ticket_seconds}
+        ticket["output"] = spec.outputs_on(spec.queue)
         replies, errors = self._crew.ask([spec.queue], "renew_ticket", lambda _: {"ticket": ticket})
         for error in errors.values():
             raise Shortage(f"{spec.queue}, which keeps the queue: {error.cause}", error.fix, True)
         *ahead, own = replies[spec.queue]
         self._record.ticket = own["number"]
-        return [one for one in ahead if set(one["nodes"]) & set(spec.candidates)]
+        return list(ahead)
+
+    def stand_aside(self) -> None:
+        """Let later jobs by, while this one waits for something other than slots."""
+        self._wanted = []
 
     def renew(self) -> None:
         """Keep the claims and the ticket that the job has."""
@@ -83,29 +96,45 @@ class Admission:
         if not names:
             raise Shortage("no node is open to it", "", True)
         before = {part.node: part.ranks for part in record.attempts[-1].parts} if record.attempts else {}
-        is_pinned = bool(before) and not record.sharers
-        offers, (_, errors) = inquiry.survey(self._crew.ask, spec, [n for n in names if n in before or not is_pinned])
+        offers, (_, errors) = inquiry.survey(self._crew.ask, spec, names)
         errors.update({name: why for name, (until, why) in self._shunned.items() if time.monotonic() < until})
         pool = [offer for offer in offers if offer.on_gpus == spec.on_gpus and offer.slots and offer.name not in errors]
         if len(names) == len(spec.candidates):
             # A job that could not start even on idle nodes must not hold up those behind it.
             usable = [offer for offer in pool if not offer.drained and offer.name in (record.sharers or names)]
-            self._wanted = [offer.name for offer in usable] if could_fit(spec.np, usable, self._even) else []
+            self._wanted = (
+                [offer.name for offer in usable] if could_fit(spec.np, usable, self._even, spec.nodes) else []
+            )
         try:
             shares = self._fit(pool, before)
             if record.sharers:
-                shares = self._fit(self._sharing(pool, errors), before)
+                pool = self._sharing(pool, errors)
+                shares = self._fit(pool, before)
         except Shortage as shortage:
             left_out = "".join(f"\n  {name}: {error.cause}" for name, error in errors.items())
-            pinned = "\nIts checkpoint folder is not shared, so it can go on only on the same nodes." * is_pinned
-            raise Shortage(shortage.cause + left_out + pinned, shortage.fix, shortage.passing) from None
-        if is_pinned and {share.node.name: share.ranks for share in shares} != before:
-            raise Shortage("the slots that it had before, since its checkpoint folder is not shared", "", True)
+            raise Shortage(shortage.cause + left_out, shortage.fix, shortage.passing) from None
+        self._pool = pool
         return shares
 
     def _fit(self, pool: Sequence[Offer], before: Mapping[str, int]) -> list[Share]:
         spec = self._spec
-        return place(spec.np, spec.min_np if before and self._record.sharers else spec.np, pool, self._even, before)
+        least = spec.min_np if before else spec.np
+        return place(spec.np, least, pool, self._even, before, nodes=spec.nodes, preferred=self.preferred)
+
+    def spares(self, nodes: Sequence[str]) -> list[str]:
+        """The other nodes that the job could use, the last in the inventory first, and drained ones last."""
+        others = [offer for offer in reversed(self._pool) if offer.name not in nodes]
+        return [offer.name for offer in sorted(others, key=lambda offer: offer.drained)]
+
+    def could_lose_any_of(self, nodes: Sequence[str]) -> bool:
+        """Whether enough slots were free at the last survey for a restart without any one of these nodes."""
+        by_size = {(offer.free, offer.model): offer for offer in self._pool if offer.name in nodes}
+        try:
+            for lost in by_size.values():
+                self._fit([offer for offer in self._pool if offer is not lost], {lost.name: 0})
+        except Shortage:
+            return False
+        return True
 
     def _sharing(self, pool: Sequence[Offer], errors: dict[str, Failure]) -> list[Offer]:
         """Checked again each time: a node may have rebooted and lost its mount."""
@@ -131,6 +160,7 @@ class Admission:
             part = by_node[name].part
             held = {"slots": part.ranks, "gpus": part.gpus, "ports": part.ports}
             claim = {**self._about, "owner": self._spec.owner, "image": self._spec.image, **held}
+            claim["output"] = self._spec.outputs_on(name)
             return {"claim": claim, "slots": by_node[name].slots, "container": container_name(self._spec.id)}
 
         first, *rest = sorted(by_node)

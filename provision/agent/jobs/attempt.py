@@ -38,7 +38,7 @@ class _Contact:
 class Supervision:
     def __init__(self, record: Record, plans: Sequence[NodePlan], crew: Crew) -> None:
         self._record, self._spec, self._crew = record, record.spec, crew
-        self._attempt = record.attempts[-1]
+        self._attempt, self._lease = record.attempts[-1], record.lease_seconds
         self._listeners = {plan.part.node for plan in plans if plan.listens}
         self._members = {name: _Contact(clock()) for name in self._attempt.nodes}
         witnesses = record.witnesses if self._attempt.witnessed else ()
@@ -46,6 +46,7 @@ class Supervision:
         self._orders = dict.fromkeys(self._members, PREPARE)
         self._verdict = Verdict(self._spec.launcher, self._members.keys() - self._listeners)
         self.broken: dict[str, Failure] = {}  # nodes that could not start their container
+        self.running = threading.Event()  # every container has started
         self._news = threading.Condition()
         self._done = False
         self._superseded = False
@@ -90,11 +91,10 @@ class Supervision:
             latest = sorted(self._witnesses, key=lambda name: -self._witnesses[name].asked)
             size = next(size for size in range(1, len(latest) + 1) if self._record.is_quorum(latest[:size]))
             heard = min(heard, self._witnesses[latest[size - 1]].asked)
-        return heard + self._spec.lease_seconds
+        return heard + self._lease
 
     def _pulse(self, name: str, contact: _Contact, peer: Peer) -> None:
         about = {"job": self._spec.id, "term": self._record.term}
-        lease = self._spec.lease_seconds
         while not self._done:
             with self._news:
                 order, until, asked = self._orders.get(name), self._lease_end(), clock()
@@ -102,7 +102,7 @@ class Supervision:
                     self._granted = max(self._granted, until)
             try:
                 if order is None:
-                    peer.call("vouch", **about, seconds=lease)
+                    peer.call("vouch", **about, seconds=self._lease)
                     status = {"clock": 0}
                 else:
                     status = peer.call(
@@ -111,7 +111,7 @@ class Supervision:
                         attempt=self._attempt.number,
                         order=order,
                         until=0 if contact.offset is None else until + contact.offset,
-                        hold_seconds=max(IDLE_SECONDS * (order == KILL), lease + LEASE_MARGIN),
+                        hold_seconds=max(IDLE_SECONDS * (order == KILL), self._lease + LEASE_MARGIN),
                     )
                 with self._news:
                     contact.asked, contact.offset, contact.status = asked, status["clock"] - clock(), status
@@ -133,6 +133,8 @@ class Supervision:
     def _advance(self) -> None:
         """Nothing starts until every node has its image; sshd is up everywhere before horovodrun looks for it."""
         members = self._members
+        if all(contact.phase == RUNNING for contact in members.values()):
+            self.running.set()
         vouching = [name for name, contact in self._witnesses.items() if contact.offset is not None]
         if self._witnesses and not self._record.is_quorum(vouching):
             return
@@ -141,10 +143,10 @@ class Supervision:
             self._command(list(members if listening else self._listeners), START)
 
     def _quiet(self, contacts: Mapping[str, _Contact]) -> list[str]:
-        return [name for name, one in contacts.items() if clock() - one.asked > self._spec.lease_seconds / 2]
+        return [name for name, one in contacts.items() if clock() - one.asked > self._lease / 2]
 
     def _silence(self, names: Sequence[str]) -> Outcome:
-        what = f"{', '.join(names)} gave no answer for {self._spec.lease_seconds} s"
+        what = f"{', '.join(names)} gave no answer for {self._lease} s"
         return Outcome("failed", 1, what if names else "its coordinator was too slow to renew the leases")
 
     def _judge(self) -> Outcome | None:
@@ -196,7 +198,7 @@ class Supervision:
             if contact.phase == ENDED:
                 return False
             # A node that still answers is worth waiting for: its GPUs are not free until Docker is done.
-            is_answering = clock() - contact.asked < self._spec.lease_seconds and clock() < killed + _KILL_PATIENCE
+            is_answering = clock() - contact.asked < self._lease and clock() < killed + _KILL_PATIENCE
             return is_answering or clock() < self._granted + LEASE_MARGIN
 
         while any(map(may_run, members.values())):

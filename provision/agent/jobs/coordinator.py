@@ -17,6 +17,9 @@ from . import environments, hook, inquiry, staging, store, units
 from .admission import Admission, NoQuorum
 from .attempt import Supervision
 from .crew import Crew, Silent, Superseded
+from .outputs.locate import NodeFailure
+from .outputs.manager import OutputManager
+from .outputs.recovery import OutputShortage
 from .placement import Share, Shortage
 from .plan import NodePlan, make_plan
 from .record import Attempt, Outcome, Record
@@ -48,6 +51,7 @@ class Coordinator:
         self._next_round = 0.0
         self._crew = Crew(record.spec, self._here)
         self._admission = Admission(record, self._crew, brief.get("likely", ()))
+        self._outputs = OutputManager(record)
         for name in brief.get("down", ()):
             self._crew.give_up_on(name, Silent("it does not answer"))
 
@@ -103,23 +107,40 @@ class Coordinator:
                 admission.release(admission.holding)
             try:
                 shares = admission.find(queues, yields=not patience)
+                nodes = [share.node.name for share in shares]
+                if self._prefers_other_nodes(nodes, is_restart=bool(patience)):
+                    continue
                 self._learn_addresses(shares)
                 self._require_quorum()
-                if record.lead not in (share.node.name for share in shares):
-                    self._hand_over([share.node.name for share in shares], is_new=not patience)
-                if self._install_requirements([share.node.name for share in shares]):
+                if record.lead not in nodes:
+                    self._hand_over(nodes, is_new=not patience)
+                if self._install_requirements(nodes):
                     began = time.monotonic()
                     continue  # other jobs may have started meanwhile
                 plans = make_plan(spec, len(record.attempts) + 1, shares)
                 if admission.claim(plans):
+                    # Of two jobs that claim at once with one output, at least one now sees the other.
+                    self._outputs.locate(self._crew.ask, is_restart=bool(patience))
                     return plans
                 time.sleep(random.uniform(0.05, 0.5))  # another job got in first; do not collide again
             except Shortage as shortage:
-                if not spec.wait and waited > max(patience, _RACE_SECONDS):
+                if isinstance(shortage, OutputShortage):
+                    admission.stand_aside()
+                if waited >= patience:
+                    admission.release(admission.holding)
+                # Cut off from its witnesses, a restart cannot know whether the other side has resumed the job.
+                is_cut_off = isinstance(shortage, NoQuorum) and bool(patience)
+                if not (spec.wait or is_cut_off) and waited > max(patience, _RACE_SECONDS):
                     raise self._defeat(shortage, patience) from None
                 if spec.wait or patience:
                     self._wait(shortage.cause, queues)
                 time.sleep(min(0.5 + waited / 60, 5, spec.ticket_seconds / 5) * random.uniform(0.8, 1.2))
+
+    def _prefers_other_nodes(self, nodes: Sequence[str], is_restart: bool) -> bool:
+        """True if the placement was made before it was known that other nodes have the outputs."""
+        admission, holders = self._admission, self._outputs.locate(self._crew.ask, is_restart)
+        is_news, admission.preferred = set(holders) != set(admission.preferred), holders
+        return is_news and bool(holders) and not set(nodes) <= set(holders)
 
     def _install_requirements(self, nodes: Sequence[str]) -> bool:
         """False if all these nodes have the job's environment already."""
@@ -135,7 +156,7 @@ class Coordinator:
 
     def _patiently(self, work: Callable[[Crew], T]) -> T:
         """Do slow work over channels of its own, while the job keeps its claims and its ticket, and can be stopped."""
-        crew = Crew(self._spec, self._here)
+        crew = self._crew.split()
         result: Future[T] = Future()
 
         def run() -> None:
@@ -155,6 +176,7 @@ class Coordinator:
                 if time.monotonic() - renewed > min(_HOLD_SECONDS, self._spec.ticket_seconds / 5):
                     self._admission.renew()
                     renewed = time.monotonic()
+            self._crew.rejoin(crew)
             return result.result()
         finally:
             crew.close()
@@ -165,6 +187,8 @@ class Coordinator:
         if isinstance(shortage, NoQuorum):
             return _Left()  # the other side may have resumed it; from here it is neither failed nor running
         fix = f"`gpufab resume {self._spec.id}` goes on once the slots are there."
+        if isinstance(shortage, OutputShortage):
+            fix = f"{shortage.fix} Then run `gpufab resume {self._spec.id}`." if patience else shortage.fix
         return Failure(f"it could not restart{f' within {patience} s' * bool(patience)}: {shortage.cause}", fix)
 
     def _wait(self, reason: str, queues: bool) -> None:
@@ -219,25 +243,65 @@ class Coordinator:
         record, spec = self._record, self._spec
         units.wake_at_boot(spec.id, False)
         self._admission.leave_line()
-        # With no second node to miss it, a lone node needs the witnesses for that.
-        witnessed = len(plans) == 1 and bool(record.restarts_left and record.sharers)
-        attempt = Attempt(len(record.attempts) + 1, time.time(), [plan.part for plan in plans], witnessed)
+        attempt = self._new_attempt(plans)
         record.attempts.append(attempt)
         record.waiting_for = ""
         kept, errors = self._publish(with_code=[*attempt.nodes, *(record.witnesses if spec.max_restarts else ())])
         if record.is_quorum(kept):
             errors = {name: errors[name] for name in attempt.nodes if name in errors}
+        errors = errors or self._carry_outputs(attempt)
         errors = errors or staging.stage(self._crew, record, plans, self._brief["secrets"])
         self._admission.shun(errors)
         for name, error in errors.items():
             attempt.outcome = Outcome("failed", 1, f"{name}: {error.cause}\n{error.fix}".strip(), name)
             return attempt.outcome
-        self._crew.keep_only([*attempt.nodes, *(record.witnesses if witnessed else ())])
-        supervision = Supervision(record, plans, self._crew)
-        attempt.outcome, attempt.unconfirmed = supervision.run(self._stop_request)
+        self._crew.keep_only([*attempt.nodes, *(record.witnesses if attempt.witnessed else ())])
+        supervision, crew = Supervision(record, plans, self._crew), Crew(spec, self._here)
+        spares = self._admission.spares(attempt.nodes)
+        with self._outputs.attended(crew, supervision.running, spares, lambda: self._publish_beside(crew)):
+            outcome, attempt.unconfirmed = supervision.run(self._stop_request)
+        attempt.outcome = outcome
         self._admission.shun(supervision.broken)
         self._admission.holding = [name for name in attempt.nodes if name not in attempt.unconfirmed]
-        return attempt.outcome
+        self._outputs.settle(self._crew.ask)
+        return outcome
+
+    def _new_attempt(self, plans: Sequence[NodePlan]) -> Attempt:
+        record, spec = self._record, self._spec
+        nodes = [plan.part.node for plan in plans]
+        # Giving up on a silent node early is of use only if the job can go on without it.
+        is_short = bool(record.restarts_left) and self._admission.could_lose_any_of(nodes)
+        lease = spec.lease_seconds if is_short else max(spec.lease_seconds, spec.silence_seconds)
+        # With no second node to miss it, a lone node needs the witnesses for that.
+        witnessed = len(plans) == 1 and bool(record.restarts_left and self._admission.spares(nodes))
+        parts = [plan.part for plan in plans]
+        return Attempt(len(record.attempts) + 1, time.time(), parts, witnessed, lease_seconds=lease, epoch=None)
+
+    def _carry_outputs(self, attempt: Attempt) -> dict[str, Failure]:
+        """Returns the node that could not do its part."""
+        record = self._record
+        if lacking := self._outputs.to_copy(attempt.nodes):
+            record.preparing = f"copying its outputs to {', '.join(lacking)}"
+            self._publish()
+        try:
+            carried = self._patiently(lambda crew: self._outputs.carry(crew.ask))
+        except NodeFailure as error:
+            return {error.node: error.failure}
+        except _Stopped:
+            attempt.outcome = Outcome("stopped", 130, f"stopped by {self._stop_request()['by']}")
+            raise
+        finally:
+            record.preparing = ""
+        if self._outputs.begin(carried) or lacking:
+            self._publish()
+        return {}
+
+    def _publish_beside(self, crew: Crew) -> None:
+        """From the thread that works beside an attempt."""
+        record = self._record
+        record.revision += 1
+        request = {"record": record.raw(), "with_code": False, "holds": False}
+        crew.ask(record.nodes, "keep", lambda _: request)
 
     def _publish(
         self, names: Sequence[str] | None = None, with_code: Sequence[str] = ()
@@ -253,8 +317,10 @@ class Coordinator:
         units.wake_at_boot(self._spec.id, False)
         self._admission.leave_line()
         self._admission.release(self._admission.holding)
-        if record.sharers and outcome.state == "succeeded":
-            inquiry.unmark(self._crew.ask, self._spec, self._here)
+        if outcome.state == "succeeded":
+            self._outputs.drop_replicas(self._crew.ask)
+            if record.sharers:
+                inquiry.unmark(self._crew.ask, self._spec, self._here)
         record.outcome, record.ended, record.waiting_for, record.preparing = outcome, time.time(), "", ""
         self._publish()
         record.hook_error = hook.run(record, record.lead, outcome, self._brief["secrets"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import random
-import re
 import tempfile
 import threading
 import time
@@ -17,12 +16,11 @@ from . import store
 from .inquiry import Answers
 from .spec import Spec
 
-_TURNED_AWAY = re.compile("kex_exchange|reset by peer|Connection closed")  # by an sshd with too many handshakes
 _REST_SECONDS = 20  # a node that gave no answer is not asked again so soon: each try costs a time-out
 # Heartbeats show only that the agent lives. It may be stuck for good, as on a mount whose server has died.
 _REQUEST_SECONDS, _STAGE_SECONDS = 150, 900
 # These take as long as their data needs, and watch for a stall themselves.
-_UNLIMITED_STEPS = ("environments.", "outputs.")
+_UNLIMITED_STEPS = ("environments.", "outputs.transfer.")
 _CHUNK = 256 * 1024
 
 
@@ -63,7 +61,7 @@ class Peer:
                 except (EOFError, BrokenPipeError):
                     self._hang_up()
                     said = os.pread(complaints.fileno(), 4000, 0).decode(errors="replace").strip().rpartition("\n")[2]
-                    if self._closed or (is_new and not _TURNED_AWAY.search(said)):
+                    if self._closed or (is_new and not channel.TURNED_AWAY.search(said)):
                         break
                     time.sleep(random.uniform(0, 0.3 * tries))
             raise Silent(
@@ -145,6 +143,17 @@ class Crew:
         """Also from another thread, to end its requests and refuse later ones."""
         self._is_closed = True
         self.hang_up(self._peers)
+
+    def split(self) -> Crew:
+        """Another crew, which takes over the open channels. This one opens new ones if it needs them."""
+        other = Crew(self._spec, self._here)
+        other._peers, other._resting, self._peers = self._peers, self._resting, {}
+        return other
+
+    def rejoin(self, other: Crew) -> None:
+        """Take back the channels of a crew that has finished its work."""
+        for name in other._peers.keys() - self._peers.keys():
+            self._peers[name] = other._peers.pop(name)
 
     def keep_only(self, names: Iterable[str]) -> None:
         self.hang_up(self._peers.keys() - {*names, self._here})

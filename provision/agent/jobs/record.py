@@ -43,10 +43,20 @@ class Attempt:
     witnessed: bool  # its leases also depend on a quorum of the witnesses
     outcome: Outcome | None = None  # set once no rank of it can be running
     unconfirmed: Sequence[str] = ()  # nodes that were only outwaited
+    lease_seconds: int = 0  # 0: as the spec says
+    epoch: int | None = 0  # of the outputs. None until its nodes have them, and 0 in a record of format 1
+    idle: Sequence[str] = field(default_factory=list)  # nodes that were seen to take no part in saving
 
     @property
     def nodes(self) -> list[str]:
         return [part.node for part in self.parts]
+
+
+@dataclass(frozen=True)
+class Replica:
+    epoch: int
+    taken: float
+    nodes: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,12 @@ class Record:
     hook_error: str = ""
     preparing: str = ""  # slow work that comes before the next attempt, in words
     messages: list[Message] = field(default_factory=list)  # the latest few
+    resumed: float | None = None  # like `submitted`, by the clock of the user's machine
+    replica: Replica | None = None  # the latest
+    replica_nodes: Sequence[str] = field(default_factory=list)  # all that may have one, or part of one
+    replica_problem: str = ""  # why it has fallen behind
+    has_outputs: bool = True  # unless it is known that the job has left no file
+    skips_missing_outputs: bool = False  # for its next attempt only
     original: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False, metadata={"stored": False})
 
     @classmethod
@@ -96,6 +112,7 @@ class Record:
             attempts=attempts,
             outcome=outcome(raw),
             messages=[stored.load(Message, one) for one in raw.get("messages", ())],
+            replica=stored.load(Replica, raw["replica"]) if raw.get("replica") else None,
             original=raw,
         )
 
@@ -130,7 +147,12 @@ class Record:
     def nodes(self) -> list[str]:
         """Those that may hold a copy, logs or outputs."""
         used = [node for attempt in reversed(self.attempts) for node in attempt.nodes]
-        return list(dict.fromkeys([*used, self.lead, *self.witnesses]))
+        return list(dict.fromkeys([*used, self.lead, *self.witnesses, *self.replica_nodes]))
+
+    @property
+    def lease_seconds(self) -> int:
+        """Of the latest attempt."""
+        return (self.attempts[-1].lease_seconds if self.attempts else 0) or self.spec.lease_seconds
 
     def is_quorum(self, nodes: Collection[str]) -> bool:
         """Any two quorums share a node: more than half the witnesses, or half with the first among them."""

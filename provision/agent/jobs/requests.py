@@ -75,7 +75,7 @@ class Requests:
             polling.hold(claim["job"])
         return granted
 
-    def keep(self, record: Mapping[str, Any], with_code: bool) -> None:
+    def keep(self, record: Mapping[str, Any], with_code: bool, holds: bool = True) -> None:
         job = record["spec"]["id"]
         if with_code and not os.path.exists(store.archive(job)):  # first, so that no record lacks its code
             with self._under(job, record["term"]):
@@ -83,7 +83,8 @@ class Requests:
             store.receive_archive(job, self._link.download("code"))
         with store.turn(job):
             store.keep(record)
-            polling.hold(job)
+            if holds:  # while an attempt runs, its leases alone decide how long the claim lasts
+                polling.hold(job)
             if record["outcome"]:
                 disk.remove(_vouch_file(job))
 
@@ -129,10 +130,11 @@ class Requests:
     # Looking on
 
     def sightings(self, text: str) -> dict[str, Any]:
-        found = {}
+        """The jobs that have `text` in their id, or as their name."""
+        found, may_be_a_name = {}, not store.ID.fullmatch(text)
         for job in store.jobs():
-            if text in job:
-                with contextlib.suppress(Failure):  # one damaged record must not hide the others
+            with contextlib.suppress(Failure):  # one damaged record must not hide the others
+                if text in job or (may_be_a_name and store.spec_has(job, "name", text)):
                     found[job] = _sighting(job)
         return {job: sighting for job, sighting in found.items() if sighting["record"]}
 
@@ -171,17 +173,6 @@ class Requests:
         while units.is_up(units.COORDINATOR, job) and not store.record(job)["outcome"] and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def list_outputs(self, root: str, user: str) -> dict[str, list[int]]:
-        return outputs.listing(root, user)
-
-    def send_outputs(self, root: str, user: str, names: list[str]) -> None:
-        """Each file's bytes, and then its name."""
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):  # a running job may have removed an old checkpoint
-                for chunk in outputs.content(f"{root}/{name}", user):
-                    self._link.send_data(chunk)
-                self._link.send(event={"file": name})
-
     def forget(self, jobs: list[str], wait: bool = False) -> None:
         """`wait`: for the units of a job that has only just ended."""
         deadline = time.monotonic() + 10 * wait
@@ -189,7 +180,8 @@ class Requests:
             while time.monotonic() < deadline and _sighting(job)["alive"]:
                 time.sleep(0.05)
             with store.turn(job):
-                if not _sighting(job)["alive"]:
+                # In record format 1, the working directory may hold outputs that have yet to be moved.
+                if not _sighting(job)["alive"] and not os.path.isdir(f"{paths.job(job)}/code"):
                     shutil.rmtree(paths.job(job), ignore_errors=True)
 
 
@@ -214,4 +206,5 @@ def _sighting(job: str) -> dict[str, Any]:
         "term": store.term(job),
         "lapsed": disk.read_record(f"{paths.job(job)}/lapsed.json").get("attempt"),
         "record": store.record(job),
+        "time": time.time(),
     }

@@ -6,10 +6,10 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
-from .. import paths
 from . import stored
 
 SCRIPT, MODULE, COMMAND = "script", "module", "command"  # the values of Spec.entry
+OUTPUT_SUFFIX = "+gpufab"  # of the directory beside an output that holds its working directory, state and replica
 CAP_VARIABLE = "GPUFAB_CAP_BITS"
 _FIRST_CAP_GROUP = 2_100_000_000  # above the ranges of SSSD and of containers, and below 2**31
 
@@ -63,6 +63,9 @@ class Spec:
     entry: str = SCRIPT
     nodes: int = 0  # exactly this many; 0 for as few as will do
     grace_seconds: int = 60  # train_stop_grace
+    silence_seconds: int = 0  # the lease of an attempt that could not go on without one of its nodes
+    replica_quiet_seconds: int = 30
+    log_patterns: Sequence[str] = ()
     left_out: Mapping[str, str] = field(default_factory=dict)  # some paths that the snapshot lacks, and why
     requirements: str = ""  # a path within the snapshot
     requirements_editable: bool = False  # it is a pyproject.toml or uv.lock whose project is installed too
@@ -89,7 +92,7 @@ class Spec:
 
     def workdir_on(self, node: str) -> str:
         """What the job's containers there have as their working directory."""
-        return f"{paths.job(self.id)}/code"
+        return f"{self.outputs_on(node)}{OUTPUT_SUFFIX}/workdir"
 
     def checkpoints_on(self, node: str) -> str | None:
         """None if the folder is in no mount, and so would go with the container."""

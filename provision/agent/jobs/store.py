@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import glob
+import json
 import os
+import re
 import time
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
@@ -15,6 +17,7 @@ from ..errors import Failure
 SUPERSEDED = "another coordinator has taken over the job"
 # Readers of format 1 crash on a field that they do not know, but pass over a newer format. New fields need no format 3.
 RECORD_FORMAT = 2
+ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 def clock() -> float:
@@ -38,6 +41,12 @@ def jobs() -> list[str]:
 
 def record(job: str) -> dict[str, Any]:
     return disk.read_record(f"{paths.job(job)}/record.json", RECORD_FORMAT)
+
+
+def spec_has(job: str, key: str, value: str) -> bool:
+    """Most records need not be parsed to say no."""
+    text = disk.read(f"{paths.job(job)}/record.json") or ""
+    return f'"{key}": {json.dumps(value)}' in text and record(job)["spec"].get(key) == value
 
 
 def term(job: str) -> list[Any]:

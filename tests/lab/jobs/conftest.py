@@ -50,11 +50,4 @@ def site(tmp_path_factory):
 def _nothing_is_left(site):
     site.configure(**site.settings)
     yield
-    for name in site.names:
-        site.lab.partition(name, healed=True)
-        site.lab.power_on(name)
-        site.wait_for(name, "docker ps")
-    for job in site.jobs().values():
-        if not job["ended"]:
-            site.run("gpufab", "stop", "--force", "--grace", "0", job["id"])
-    assert site.leftovers(30) == {}
+    site.recover()

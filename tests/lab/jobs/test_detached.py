@@ -128,7 +128,7 @@ def test_logs_are_capped_and_old_jobs_are_pruned(site):
     site.run("fab", "jobs", "prune", "--days", "0", "--force")
     assert list(site.jobs()) == [running]
     assert {line for name in site.names for line in site.sh(name, "ls /var/lib/gpufab/jobs").split()} == {running}
-    assert (site.lab.shared / "outputs" / job).is_dir()
+    assert not list((site.lab.shared / "outputs").glob(f"{job}*"))  # it wrote nothing
 
 
 def test_variables_mounts_and_a_set_up_line_reach_every_rank_and_secrets_nothing_else(site):

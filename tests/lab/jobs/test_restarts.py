@@ -55,29 +55,19 @@ def test_a_job_without_progress_counts_as_failed(site, hang):
 
 
 @pytest.mark.heavy
-def test_restarts_are_promised_only_with_a_shared_checkpoint_folder(site):
-    site.configure(**{**site.settings, "workspace_dir": "/srv", "train_restart_timeout": 1})
-    refused = site.run("fab", "train", "--np", "6", "--min-np", "2", code=2).err
-    assert "not shared: node2, node3 cannot see node1's /srv/outputs/" in refused
+def test_a_checkpoint_directory_must_be_shared_but_outputs_need_not_be(site):
+    site.configure(**{**site.settings, "workspace_dir": "/srv"})
+    train = ("fab", "train", "--np", "6", "--min-np", "2", "--script", "hold.py")
+    refused = site.run(*train, "--checkpoints", "/usr/local/python_projects/ckpt", code=2).err
+    assert "not shared: node2, node3 cannot see node1's /srv/ckpt" in refused
     shared = ("--mount", "/mnt/shared:/ckpt", "--checkpoints", "/ckpt/run")
-    assert (
-        "warning"
-        not in site.run(
-            "fab", "train", "--np", "6", "--min-np", "2", *shared, "--script", "hold.py", "--", "outputs"
-        ).err
-    )
-
-    process = site.start("fab", "train", "--np", "6", "--max-restarts", "1", "--script", "hold.py")
-    read_until(process, "alive", 6)
-    site.lab.power_off("node2")
-    done = site.finish(process, 1)
-    assert "can restart only on the same nodes" in done.err
-    assert "could not restart within 1 s" in done.err
+    for flags in ((), shared):
+        assert "warning" not in site.run(*train, *flags, "--", "outputs").err
 
 
 @pytest.mark.heavy
 def test_a_job_shrinks_only_if_min_np_allows(site):
-    site.configure(**site.settings, train_restart_timeout=1)
+    site.configure(**site.settings, train_restart_timeout=1, ssh_silence_timeout=10)
     job = submit(site, "--np", "8", "--max-restarts", "1")
     site.lab.power_off("node3")
     assert "--np 8 needs 8 slots, but the cluster has 6" in site.await_job(job, state="failed")["message"]
@@ -122,7 +112,7 @@ def test_a_coordinator_that_was_cut_off_is_shut_out_when_it_returns(site, np):
 
 
 def test_a_worker_that_was_cut_off_has_stopped_before_the_next_attempt_starts(site):
-    job = submit(site, "--np", "6", "--max-restarts", "1")
+    job = submit(site, "--np", "6", "--min-np", "4", "--max-restarts", "1")
     site.lab.partition("node2", ["node1", "node3"])
     site.await_log(job, "alive 2", 6)
     assert attempts_in_turn(site, job) == [1, 2]

@@ -1,0 +1,33 @@
+"""Trains for two minutes, saves a checkpoint early in each, and says how long a step took, without the saves."""
+
+import statistics
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+SAVES = (5, 65)
+SECONDS = 125
+
+torch.set_num_threads(1)
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))))
+state = torch.rand(int(sys.argv[1]) * 250_000) if dist.get_rank() == 0 else None
+batch, times, saved, start = torch.ones(256, 512), [], 0, time.monotonic()
+elapsed = torch.zeros(1)
+while elapsed < SECONDS:
+    began = time.monotonic()
+    model(batch).sum().backward()
+    elapsed[0] = time.monotonic() - start
+    dist.broadcast(elapsed, 0)
+    if saved:
+        times.append(time.monotonic() - began)
+    if saved < len(SAVES) and elapsed > SAVES[saved]:
+        saved += 1
+        if state is not None:
+            torch.save(state, f"checkpoint-{saved}.pt")
+if dist.get_rank() == 0:
+    print(f"step: {1000 * statistics.mean(times):.3f} ms", flush=True)
+dist.destroy_process_group()
+sys.exit(3)  # a job that succeeds drops its replica, which is the proof that one was made
