@@ -17,6 +17,7 @@ from .versions import WORKDIR
 
 _KEPT_ANCESTORS = 100
 _KEPT_CONTESTED = 10_000
+_INDEX_NODES = 3
 
 
 class Carried(NamedTuple):
@@ -66,7 +67,9 @@ def carry(ask: Ask, record: Record, census: Census, source: Source | None) -> Ca
     updated, errors = ask(writers, "outputs.transfer.update", update)
     locate.raise_first(errors)
     left = [name for name in (source.nodes if source else ()) if name not in opened]
-    errors = _enter(ask, record, entry, left, carried)
+    # A job that is limited to a few nodes has only those as witnesses, and a later job must hear of it without them.
+    others = [name for name in spec.hosts if name in census.looks][:_INDEX_NODES]
+    errors = _enter(ask, record, entry, others, left, carried)
     locate.raise_first({name: error for name, error in errors.items() if name in opened})
     messages = [
         *_reports(spec.id, updated),
@@ -111,9 +114,16 @@ def _next_entry(
     return Entry(spec.output, spec.owner, spec.id, epoch, groups, ancestors, began_empty)
 
 
-def _enter(ask: Ask, record: Record, entry: Entry, left: Sequence[str] = (), carried: Sequence[str] = ()) -> Any:
+def _enter(
+    ask: Ask,
+    record: Record,
+    entry: Entry,
+    others: Sequence[str] = (),
+    left: Sequence[str] = (),
+    carried: Sequence[str] = (),
+) -> Any:
     output, raw = output_of(record), entry.raw()
-    names = [*record.attempts[-1].nodes, *record.witnesses, *left]
+    names = [*record.attempts[-1].nodes, *record.witnesses, *others, *left]
 
     def enter(name: str) -> dict[str, Any]:
         return {**output.on(name), "entry": raw, "carried": carried if name in left else []}
