@@ -253,7 +253,7 @@ def job_end(record: Record, why_lost: str = "", last_lines: Collection[str] = ()
         outcome.message if outcome else why_lost,
         len(record.attempts),
         max((record.ended or time.time()) - record.attempts[0].started, 0) if last else 0,
-        record.spec.outputs_on(last.nodes[0]) if last else "",
+        record.spec.outputs_on(last.nodes[0]) if last and record.has_outputs else "",
         list(last_lines),
         list(last.unconfirmed) if last else [],
         record=record,
