@@ -108,6 +108,8 @@ def choose_device(local_rank: int) -> torch.device:
     if torch.cuda.is_available():
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
+    if int(os.environ.get("GPUFAB_GPUS", "0")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        torch.cuda.init()  # raises with the reason; a job that has GPUs must not train on CPUs
     # Ranks share the cores; a pool of threads in each would only fight the others.
     torch.set_num_threads(1)
     return torch.device("cpu")

@@ -15,8 +15,10 @@ from .errors import GpuFailure
 _NVIDIA = "0x10de"
 _DISPLAY_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; not NVSwitch bridges or HDMI audio
 _DESKTOP_MB = 200  # less than a CUDA context takes on a data-centre GPU
-_FIELDS = "uuid,pci.bus_id,driver_version,compute_cap,name"
-_SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+_FIELDS = "uuid,pci.bus_id,driver_version,compute_cap,mig.mode.current,name"
+_UVM = "/dev/nvidia-uvm"  # CUDA needs it, and nvidia-smi does not
+_SHARED_DEVICES = ("/dev/nvidiactl", _UVM, f"{_UVM}-tools")
+_CDI_DIRECTORIES = ("/var/run/cdi", "/etc/cdi")  # of two specifications of a device, that in the first counts
 
 
 def on_pci_bus(root: str = "/sys/bus/pci/devices") -> list[str]:
@@ -46,6 +48,7 @@ def parse_query(text: str, fields: str = _FIELDS) -> list[dict[str, Any]]:
                 "name": row["name"],
                 "driver": row["driver_version"],
                 "capability": float(capability) if re.fullmatch(r"\d+\.\d+", capability) else None,
+                "mig": row["mig.mode.current"] == "Enabled",
             }
         )
     return found
@@ -67,7 +70,7 @@ def _cuda_users() -> list[str]:
     pids = set()
     for link in glob.glob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
-            if os.readlink(link) == "/dev/nvidia-uvm":
+            if os.readlink(link) == _UVM:
                 pids.add(link.split("/")[2])
     return sorted(pids)
 
@@ -116,11 +119,23 @@ def working(facts: Mapping[str, Any], ignored_buses: Iterable[str]) -> list[Mapp
     )
 
 
+def cdi_gives_uvm(uuid: str, directories: Sequence[str] = _CDI_DIRECTORIES) -> bool:
+    """Up to 1.20.0, the toolkit leaves the device out of a specification that it writes before the device exists."""
+    for directory in directories:
+        for path in sorted(glob.glob(f"{directory}/*.yaml") + glob.glob(f"{directory}/*.json")):
+            specification = disk.read(path) or ""
+            if uuid in specification:
+                return bool(re.search(rf"{_UVM}(?!-)", specification))
+    return False
+
+
 def access(gpus: Sequence[Mapping[str, Any]], docker_has_cdi: bool) -> dict[str, Any]:
     """How this node's Docker can be given these GPUs: the input of `flags`."""
+    if not os.path.exists(_UVM):  # after a boot, until a program first asks for it
+        process.run(["nvidia-modprobe", "-u", "-c=0"])
     if docker_has_cdi:
         listed = process.run(["nvidia-ctk", "cdi", "list"]).out.split()
-        if all(f"nvidia.com/gpu={gpu['uuid']}" in listed for gpu in gpus):
+        if all(f"nvidia.com/gpu={gpu['uuid']}" in listed and cdi_gives_uvm(gpu["uuid"]) for gpu in gpus):
             return {"cdi": True}
     nodes = {}
     for gpu in gpus:

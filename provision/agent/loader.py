@@ -12,6 +12,7 @@ PYTHON_FLAGS = ("-I", "-S", "-B")
 JOB_KIT = (
     *("job.sh", "launch.sh", "enter.sh", "job_files.py", "processes.py", "streams.py"),
     *("rank.py", "spawn.py", "command.py", "torchrun_rank.py", "ray_node.py", "horovod_launcher.py"),
+    *("start_check.py", "cuda_check.py", "rdma_check.py"),
 )
 _packing = threading.Lock()
 

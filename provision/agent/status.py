@@ -17,7 +17,9 @@ from .kubernetes import share
 from .link import Link
 from .probes import Probe, space
 
-_FIELDS = "uuid,pci.bus_id,driver_version,utilization.gpu,memory.used,memory.total,temperature.gpu,name"
+_FIELDS = (
+    "uuid,pci.bus_id,driver_version,utilization.gpu,memory.used,memory.total,temperature.gpu,mig.mode.current,name"
+)
 _NUMBERS = ("use", "memory_used", "memory_total", "temperature")
 _FIRST_WORD_SECONDS = 0.3
 _GPU_REST_SECONDS = 120  # each nvidia-smi that hangs may stay in the kernel for good

@@ -73,7 +73,7 @@ def _gpu_rows(node: NodeStatus) -> list[list[str]]:
             *_load([gpu]),
             "",
             "",
-            _text(_holder(gpu) or "excluded" * gpu.excluded),
+            _text(_holder(gpu) or _why_unused(gpu)),
         ]
         for gpu in node.gpus
     ]
@@ -125,6 +125,12 @@ def _load(gpus: Sequence[GpuStatus]) -> list[str]:
     uses = [gpu.use for gpu in gpus if gpu.use is not None]
     used, total = sum(gpu.memory_used or 0 for gpu in gpus), sum(gpu.memory_total or 0 for gpu in gpus)
     return [f"{sum(uses) / len(uses):3.0f}%" if uses else "", f"{used / 1024:.0f}/{total / 1024:.0f}G" if total else ""]
+
+
+def _why_unused(gpu: GpuStatus) -> str:
+    if gpu.mig:
+        return "in MIG mode"
+    return "excluded" if gpu.excluded else ""
 
 
 def _holder(gpu: GpuStatus) -> str:

@@ -19,6 +19,7 @@ class Gpu:
     name: str
     driver: str
     capability: float | None
+    mig: bool = False  # in MIG mode, where no job gets it
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from provision.agent.jobs.offers import usable
-from provision.doctor import pairs, trial
+from provision.doctor import gpu_stack, pairs, trial
 from provision.doctor.explain_job import explain_job
 from provision.doctor.findings import Finding
 from provision.doctor.patient import Patient
@@ -14,6 +14,7 @@ from provision.errors import GpufabError
 from provision.jobs.roster import Roster
 
 _SLOW_GPU = 1.5
+_LOG_THE_NETWORK = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}
 _SLOW_LINK_BYTES = ("--bytes", "1024", "1048576")  # a larger message would take minutes there
 
 
@@ -34,7 +35,10 @@ def run(
     # On GPUs the pairs are timed in any case, since NCCL may not take the network that is slow.
     arguments = [*_SLOW_LINK_BYTES * is_slow, *["--pairs"] * (on_gpus or not is_slow)]
     try:
-        done = trial.run(roster, trial.allreduce_draft(roster, ranks, arguments))
+        draft = trial.allreduce_draft(roster, ranks, arguments)
+        if on_gpus:
+            draft = replace(draft, spec=replace(draft.spec, env={**_LOG_THE_NETWORK, **draft.spec.env}))
+        done = trial.run(roster, draft)
     except GpufabError as error:
         if "--wait" in error.fix:  # its slots have just been taken, or are kept for the queue
             return None, [], f"No all-reduce was run: {error.cause}."
@@ -49,12 +53,29 @@ def run(
     if not done.allreduce:
         cause, fix = f"the all-reduce failed: {done.end.message}", f"See `gpufab logs {done.end.job}`."
         return None, [Finding(list(ranks), "error", "all-reduce", cause, fix, done.end.last_lines[-5:])], ""
-    return done.allreduce, list(judge(done.allreduce, patients)), ""
+    findings = list(judge(done.allreduce, patients))
+    if not any(one.kind == "rdma" for one in so_far):
+        findings += judge_network(done.lines, [one for one in patients if one.name in ranks])
+    return done.allreduce, findings, ""
+
+
+def judge_network(lines: Sequence[str], patients: Sequence[Patient]) -> Iterator[Finding]:
+    """NCCL's own word on the network that it took, for the reasons that the checks before it do not know."""
+    said = [line for line in lines if "NCCL INFO Using network Socket" in line]
+    with_rdma = [one.name for one in patients if gpu_stack.rdma_ports(one)]
+    if said and len(with_rdma) == len(patients) > 1:
+        cause = "NCCL used TCP between nodes that have active RDMA ports"
+        fix = "Run a job with --env NCCL_DEBUG=INFO. Its lines with NET/IB give the reason."
+        yield Finding(with_rdma, "error", "rdma", cause, fix, said[:1])
 
 
 def judge(measured: Mapping[str, Any], patients: Sequence[Patient]) -> Iterator[Finding]:
     """NCCL may take another network than TCP did. On CPUs these timings say more about load than about faults."""
+    on_gpus = {one.name for one in patients if one.gpus} & {rank["node"] for rank in measured["ranks"]}
     if measured["backend"] != "nccl":
+        if on_gpus:
+            fix = "Use an image whose torch has CUDA and NCCL, and that does not set CUDA_VISIBLE_DEVICES."
+            yield Finding(sorted(on_gpus), "error", "cuda", "the all-reduce ran on CPUs, and not on the GPUs", fix)
         return
     speeds = {pair: bits for a, b, bits in measured["pairs"] for pair in ((a, b), (b, a))}
     yield from pairs.slow(speeds, pairs.usual_speed(speeds), "NCCL")

@@ -11,7 +11,7 @@ from provision.cluster.fleet import on_each
 from provision.cluster.site import shared_folders
 from provision.cluster.slots import job_host, training_nodes
 from provision.cluster.training import kit_file
-from provision.doctor import allreduce, logins, marks, pairs
+from provision.doctor import allreduce, gpu_stack, logins, marks, pairs
 from provision.doctor.checks import containers, gpus, names, network, storage
 from provision.doctor.findings import Diagnosis, Finding, in_order
 from provision.doctor.patient import Patient
@@ -19,7 +19,7 @@ from provision.doctor.ward import Ward
 from provision.jobs.roster import Roster
 
 _PARTS = ("links", "infiniband", "engine", "own_registry", "gpu_health", "xids", "firewall", "use")
-_KIT = ("job.sh", "launch.sh", "enter.sh")
+_KIT = ("job.sh", "launch.sh", "enter.sh", "cuda_check.py", "rdma_check.py")
 _OF_THE_PATH = (
     "hostname",
     "loopback",
@@ -60,6 +60,7 @@ class Examination:
         self._findings += not_started
         for check in (gpus.in_containers, containers.limits, containers.images, gpus.likeness, containers.unread):
             self._findings += check(ward.patients)
+        self._findings += gpu_stack.check(ward, self._without("driver", "container-gpus", "fabric-manager"))
         self._findings += containers.registry(self._without(*_OF_THE_PATH, "docker"))
         self._tell("trying logins and storage")
         self._findings += logins.as_root(ward, self._without(*_OF_THE_PATH))

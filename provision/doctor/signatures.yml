@@ -149,11 +149,16 @@ driver-mismatch:
     - "{d:[Dd]}river/library version mismatch"
     - "API mismatch: the client has the version"
     - system has unsupported display driver / cuda driver combination
-    - forward compatibility was attempted on non supported HW
     - CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
   warns: true
   cause: the NVIDIA libraries are of another version than the loaded driver, as after an upgrade with no reboot
   fix: Let its jobs end, and reboot {node}. Hold the NVIDIA packages, so that unattended upgrades leave them alone.
+
+compat-library:
+  match: [forward compatibility was attempted on non supported HW, CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE]
+  warns: true
+  cause: libcuda is newer than the loaded driver, and this GPU does not allow that (error 804). It comes from the image's cuda-compat, or from a driver upgrade with no reboot
+  fix: If `nvidia-smi` on {node} reports a mismatch, reboot it. Otherwise remove /usr/local/cuda/compat from the image, or upgrade the driver.
 
 gpus-revoked:
   match: ["Failed to initialize NVML: Unknown Error"]
@@ -221,7 +226,7 @@ no-gpu:
     - ProcessGroupNCCL is only supported with GPUs
     - Torch not compiled with CUDA enabled
     - "Distributed package doesn't have NCCL built in"
-  unless: [driver-mismatch, driver-too-old, gpus-revoked, fabric-manager, gpu-lost, driver-not-loaded]
+  unless: [driver-mismatch, compat-library, driver-too-old, gpus-revoked, fabric-manager, gpu-lost, driver-not-loaded]
   cause: the rank sees no GPU, or its framework was built without CUDA
   fix: Try `nvidia-smi` and torch.cuda.is_available() in the same image on {node}. `gpufab doctor` checks the driver and the toolkit.
 
@@ -264,6 +269,11 @@ missing-library:
   match: ["{library}: cannot open shared object file"]
   cause: the shared library {library} is missing
   fix: Install it in the image, or mend LD_LIBRARY_PATH. libcuda and libnvidia-ml come from the node, and only with a GPU.
+
+no-compiler:
+  match: [Failed to find C compiler, "No working C++ compiler found", "fatal error: Python.h: No such file or directory"]
+  cause: Triton or torch compiles code as it runs, and the image lacks a compiler or Python's headers
+  fix: Install gcc, g++ and python3-dev in the image. gpufab's default image has them.
 
 wrong-build:
   match:

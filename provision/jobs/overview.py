@@ -32,6 +32,7 @@ class GpuStatus:
     user: str
     processes: Sequence[Mapping[str, str]]
     excluded: bool
+    mig: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ def _gpu(
         user=claim.get("owner") or (on_it[0]["user"] if on_it else ""),
         processes=on_it,
         excluded=allowed is not None and gpu["uuid"] not in allowed,
+        mig=gpu["mig"],
     )
 
 

@@ -45,7 +45,9 @@ class Submission:
         # GPU nodes and CPU nodes never share a job, and CPUs never stand in for GPUs that are out of order.
         on_gpus = any(isinstance(error, GpuFailure) for error in self._left_out.values())
         self._given_away = [offer.name for offer in offers if offer.facts.get("kubernetes_gpus")]
-        on_gpus = on_gpus or bool(self._given_away) or any(offer.on_gpus and offer.slots for offer in offers)
+        self._in_mig_mode = [f"{offer.mig_gpus} on {offer.name}" for offer in offers if offer.mig_gpus]
+        on_gpus = on_gpus or bool(self._given_away or self._in_mig_mode)
+        on_gpus = on_gpus or any(offer.on_gpus and offer.slots for offer in offers)
         self._pool = [offer for offer in offers if offer.on_gpus == on_gpus and offer.slots]
         self._passed_over = [offer.name for offer in offers if offer.on_gpus != on_gpus and offer.slots]
         np = spec.np or self._most()
@@ -138,6 +140,9 @@ class Submission:
             return GpufabError(cause, shortage.fix)
         if self._passed_over:
             cause += f", not counting CPU slots on {', '.join(self._passed_over)} (to train on those, use --limit)"
+        if self._in_mig_mode:
+            cause += f", not counting GPUs in MIG mode ({', '.join(self._in_mig_mode)})"
+            return InputError(cause, "Ask for fewer ranks, or turn MIG off there with `nvidia-smi -mig 0`.")
         if self._given_away:
             cause += f", as Kubernetes has GPUs of {', '.join(self._given_away)}"
             return InputError(cause, "Add --backend kubernetes, or take GPUs back with kubernetes_keep_gpus.")

@@ -26,6 +26,8 @@ LOGS = Path("/gpufab/logs")
 RUN = Path("/gpufab/run")
 ROOT = b"/workspace"
 SHELL = "/bin/sh"  # the first word of a job's command, unless that is arguments for Python
+START_FAILURE = "start-failure"  # in RUN: why the launcher was not started
+TCP_WARNED = "tcp-warned"  # in RUN: the job has been told that NCCL will use TCP
 NO_RANK = -1  # in a report: it is about the node's command
 SHM = "/dev/shm"
 _DISK_FULL = re.compile(rb"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing")
@@ -39,6 +41,8 @@ class Job:
         self.grace: int = job["grace"]
         self.ranks: int = job["ranks"]
         self.held_ranks: int = job["held_ranks"]
+        self.gpus: int = job["gpus"]  # on this node
+        self.rdma_ports: list[str] | None = job["rdma_ports"]  # None if the job has no use for them
         self._env: dict[str, str] = job["env"]
         self._secrets: dict[str, str] = json.loads(SECRETS.read_bytes())["secrets"]
         self._sources = variables(SOURCES.read_bytes().splitlines())

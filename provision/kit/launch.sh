@@ -27,6 +27,9 @@ if [ -n "$needs" ] && ! command -v "$needs" >/dev/null; then
     echo "gpufab: the image has no $needs. Install it with --requirements, or use an image that has it."
     exit 127
 fi
+if [ -s /gpufab/kit/has-gpus ] && gpufab_python=$(command -v python || command -v python3); then
+    "$gpufab_python" /gpufab/kit/start_check.py || exit
+fi
 # For ranks that sshd starts. See rank.py.
 if [ -f /gpufab/key/id_ed25519 ]; then
     (umask 077 && cat /proc/self/environ >/gpufab/run/environment)

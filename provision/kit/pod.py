@@ -19,6 +19,8 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
+from cuda_check import CudaError, start_cuda
+
 RUN = Path("/gpufab/run")
 RANK_PROGRAM = str(Path(__file__).with_name("pod_rank.py"))
 LAST_WORD = Path("/dev/termination-log")
@@ -165,9 +167,20 @@ def conclude(code: int) -> None:
     sys.exit(first["code"] if first else code)
 
 
+def require_cuda() -> None:
+    """A pod that was given GPUs must not go on to train on CPUs."""
+    count, visible = int(os.environ.get("GPUFAB_GPUS", "0")), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if count and visible not in ("", "-1"):
+        try:
+            start_cuda(count if visible is None else 1, with_contexts=False)
+        except CudaError as error:
+            sys.exit(f"gpufab: {error.cause}. {error.fix}")
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # process 1 would otherwise ignore it
     job = parse()
+    require_cuda()
     for stale in (*RUN.glob("*.exit"), *RUN.glob("*.running"), *RUN.glob("stop")):  # the folder outlasts a restart
         stale.unlink()
     with contextlib.suppress(OSError):

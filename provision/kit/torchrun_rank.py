@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import job_files
+import rdma_check
 from job_files import Job
 from processes import STOP, Program, stop_event
 from streams import LOST_A_PEER, Copier, say
@@ -74,6 +75,14 @@ def run(job: Job, rank: int, log: int) -> int:
     return code
 
 
+def warn_of_tcp(job: Job, log: int) -> None:
+    """The check at the job's start could not see the variables that the command itself has set."""
+    if job.rdma_ports and not (job_files.RUN / job_files.TCP_WARNED).exists():
+        reason = rdma_check.disabled_by(job.rdma_ports, os.environ)
+        if reason:
+            say(log, rdma_check.warning(job.rdma_ports, reason))
+
+
 def main() -> int:
     if "TORCHELASTIC_RUN_ID" not in os.environ:  # some shell scripts have a PYTHON_EXEC of their own
         os.execv(default_python(), [default_python(), *sys.argv[1:]])
@@ -83,6 +92,8 @@ def main() -> int:
         if rank == 0 and world != job.ranks:
             advice = "Flags such as --nnodes and --nproc_per_node win over the job's sizes."
             say(log.fileno(), f"this torchrun has a world of {world}, but the job has {job.ranks} ranks. {advice}")
+        if rank == 0:
+            warn_of_tcp(job, log.fileno())
         code = run(job, rank, log.fileno())
     # After `stop`, a torchrun that saw this rank fail would kill those that are still saving.
     while code and STOP.exists() and any(job_files.RUN.glob("[0-9]*.running")):

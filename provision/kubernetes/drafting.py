@@ -27,7 +27,7 @@ from provision.kubernetes.job import CODE, Job
 from provision.kubernetes.kinds import KINDS
 from provision.kubernetes.options import Options, Volume, read_options
 
-_KIT = ("pod.sh", "pod.py", "pod_rank.py", "processes.py", "streams.py")
+_KIT = ("pod.sh", "pod.py", "pod_rank.py", "processes.py", "streams.py", "cuda_check.py")
 _MOST_CODE = 16_000_000  # it is kept in etcd, beside all that the cluster knows
 _SSH_LAUNCHERS = ("accelerate", "deepspeed", "ray", "command")
 _BY_LAUNCHER = {"dlrover-run": "elasticjob"}

@@ -105,6 +105,7 @@ def _env(job: Job, of_kind: dict[str, str]) -> list[Object]:
         PYTHONUNBUFFERED="1",
         OMP_NUM_THREADS=cpus.isdigit() and str(max(int(cpus) // job.per_pod, 1)),
         TF_FORCE_GPU_ALLOW_GROWTH=job.launcher == "tf-config" and "true",
+        GPUFAB_GPUS=job.on_gpus and str(job.per_pod),
         # CUDA images ask for all GPUs by this variable, and would get those of other people's pods.
         NVIDIA_VISIBLE_DEVICES=not (job.on_gpus or shares_gpus(options)) and "void",
         # The image has no account of that number, and torch asks for its name and home.

@@ -27,8 +27,8 @@ def test_only_nvidia_display_devices_count_as_gpus(tmp_path):
 def test_nvidia_smi_noise_and_unknown_values():
     text = (
         "Unable to determine the device handle for GPU 0000:3B:00.0: Unknown Error\n"
-        "GPU-1, 00000000:1A:00.0, 535.1, [N/A], Card, with a comma\n"
-        "GPU-2, 00000009:01:00.0, 535.1, 9.0, GH200\n"
+        "GPU-1, 00000000:1A:00.0, 535.1, [N/A], [N/A], Card, with a comma\n"
+        "GPU-2, 00000009:01:00.0, 535.1, 9.0, Disabled, GH200\n"
     )
     found = [(gpu["bus"], gpu["capability"], gpu["name"]) for gpu in gpus.parse_query(text)]
     assert found == [("0000:1a:00.0", None, "Card, with a comma"), ("0009:01:00.0", 9.0, "GH200")]

@@ -1,8 +1,12 @@
-"""Stand-in GPUs in a lab host: PCI devices, device nodes and a driver's nvidia-smi."""
+"""Stand-in GPUs in a lab host: PCI devices, device nodes and a driver's nvidia-smi and libcuda."""
 
+import base64
+import functools
 import json
 import os
 import shutil
+import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +14,7 @@ from tests.standins.captures import describe_gpus, mig_lines
 
 FILES = Path(__file__).parent / "files"
 DRIVERS = ("working", "missing", "not-loaded", "mismatch")
+LIBCUDA = "/usr/lib/libcuda.so.1"
 
 _STATE = "/var/lib/nvidia-standin"
 _INSTALL = """
@@ -39,7 +44,7 @@ def plant_gpus(lab, name, count=2, *, driver="working", capture=None):
     described = describe_gpus(capture, count, host=name)
     gpus = _as_gpus(described)
     _fill_bus(lab.host(name).pci, gpus, described, is_bound=driver in ("working", "mismatch"))
-    _run(lab, name, ["sh", "-c", f"rm -rf {_STATE} /usr/bin/nvidia-smi /dev/nvidia*"])
+    _run(lab, name, ["sh", "-c", f"rm -rf {_STATE} /usr/bin/nvidia-smi {LIBCUDA} /dev/nvidia*"])
     if gpus and driver != "missing":
         _install_driver(lab, name, described, driver, mig_lines(capture))
     # The toolkit's own service does this when the real driver changes.
@@ -69,7 +74,20 @@ def plant_cards(lab, name, model=0x20B2, count=2, *, nouveau=True, switches=""):
     }
     _run(lab, name, ["python3", "-c", _INSTALL], json.dumps(files))
     _run(lab, name, ["systemctl", "enable", "--now", "standin-kernel.service"])
+    _install_libcuda(lab, name)
     return gpus
+
+
+@functools.cache
+def libcuda():
+    """The stand-in library, compiled."""
+    with tempfile.NamedTemporaryFile() as output:
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", output.name, FILES / "libcuda.c"], check=True)
+        return Path(output.name).read_bytes()
+
+
+def _install_libcuda(lab, name):
+    _run(lab, name, ["sh", "-c", f"base64 -d > {LIBCUDA}"], base64.b64encode(libcuda()).decode())
 
 
 def _as_gpus(described):
@@ -109,6 +127,7 @@ def _install_driver(lab, name, described, driver, mig):
         **_gpu_files(described, mig),
     }
     _run(lab, name, ["python3", "-c", _INSTALL], json.dumps(files))
+    _install_libcuda(lab, name)
     _run(lab, name, ["systemctl", "enable", "--now", "nvidia-standin.service"])
 
 

@@ -39,7 +39,7 @@ def offers(spec, make_facts):
                 gpu["name"] = models[number - 1 : number]
             spec.hosts[name] = dataclasses.replace(spec.hosts["node1"], address=address, **(host or {}))
             survey = {"facts": facts, "gpu_access": {"cdi": True}, "account": {"uid": 7, "gid": 8, "groups": [8, 9]}}
-            survey |= {"claims": [], "gpu_users": [], "drain": {}, "ports": [], "missing": []}
+            survey |= {"claims": [], "gpu_users": [], "drain": {}, "ports": [], "missing": [], "rdma_ports": []}
             made.append(offer(spec, name, survey | surveyed))
         return made
 

@@ -62,9 +62,10 @@ def test_the_default_image_stays_while_the_gpu_nodes_are_down(wanted, make_facts
 
 @pytest.mark.parametrize(("capture", "capability"), [("h100", 9.0), ("h200-mig", 9.0), ("rtx4080-desktop", 8.9)])
 def test_real_nvidia_smi_answers_are_read(capture, capability):
-    answer = capture_csv(capture, "uuid,pci.bus_id,driver_version,compute_cap,name", count=2)
+    answer = capture_csv(capture, "uuid,pci.bus_id,driver_version,compute_cap,mig.mode.current,name", count=2)
     gpus = [Gpu(**gpu) for gpu in parse_query(answer)]
     assert [gpu.capability for gpu in gpus] == [capability] * 2
+    assert gpus[0].mig == ("mig" in capture)
     assert gpus[0].name.startswith("NVIDIA ")
     assert gpus[0].driver.startswith("59")
 

@@ -48,6 +48,22 @@ def _torch(in_full: bool) -> dict[str, Any] | None:
     return {"error": said.rpartition("\n")[2]}
 
 
+def _kit_check(program: str, arguments: Sequence[str], variables: Sequence[str] = ()) -> list[str]:
+    """What a program of the kit says is wrong: the cause, and then the next step. Empty if nothing is."""
+    worked, said = _run(["env", *variables, sys.executable, "-B", f"/gpufab/kit/{program}", *arguments], 60)
+    return [] if worked else said.splitlines() or [f"{program} crashed"]
+
+
+def cuda_problem(uuids: Sequence[str]) -> list[str]:
+    """It makes no context, which would take memory from a running job."""
+    visible = f"CUDA_VISIBLE_DEVICES={','.join(uuids)}"
+    return _kit_check("cuda_check.py", [str(len(uuids)), "--no-contexts"], [visible])
+
+
+def rdma_problem(ports: Sequence[str]) -> list[str]:
+    return _kit_check("rdma_check.py", ports)
+
+
 def look(names: Sequence[str], has_gpus: bool, load_torch: bool) -> dict[str, Any]:
     memory = os.statvfs("/dev/shm")
     return {
@@ -77,7 +93,8 @@ def start_sshd(port: int) -> str:
 
 
 STEPS: dict[str, Callable[..., Any]] = {
-    step.__name__: step for step in (look, start_sshd, wires.listen, wires.reach, wires.speed, wires.log_in)
+    step.__name__: step
+    for step in (look, cuda_problem, rdma_problem, start_sshd, wires.listen, wires.reach, wires.speed, wires.log_in)
 }
 
 

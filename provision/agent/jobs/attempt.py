@@ -45,7 +45,7 @@ class Supervision:
         self._witnesses = {name: self._members.get(name) or _Contact(clock()) for name in witnesses}
         self._orders = dict.fromkeys(self._members, PREPARE)
         self._verdict = Verdict(self._spec.launcher, self._members.keys() - self._listeners)
-        self.broken: dict[str, Failure] = {}  # nodes that could not start their container
+        self.broken: dict[str, Failure] = {}  # nodes that could not start their container, or CUDA in it
         self.running = threading.Event()  # every container has started
         self._news = threading.Condition()
         self._done = False
@@ -169,6 +169,11 @@ class Supervision:
         elif status.get("error"):
             self.broken[name] = Failure(status["error"])
             self._verdict.end(Outcome("failed", 1, f"{name}: {status['error']}", name))
+        elif failure := status.get("start_failure"):
+            is_nodes_fault = failure["is_nodes_fault"]
+            if is_nodes_fault:
+                self.broken[name] = Failure(*failure["message"].split("\n", 1))
+            self._verdict.end(Outcome("failed", 1, f"{name}: {failure['message']}", name, hopeless=not is_nodes_fault))
         elif status.get("launcher") is not None and not status.get("expired") and (name, None) not in self._counted:
             self._counted.add((name, None))
             self._verdict.launcher_exited(name, status["launcher"], now)

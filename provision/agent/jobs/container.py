@@ -40,6 +40,8 @@ def describe(
         limits += ["--ulimit=memlock=-1", "--ulimit=nofile=65536:524288"]  # Docker 29 allows only 1024 files
     if facts["infiniband"]:
         limits += ["--cap-add=IPC_LOCK", "--device=/dev/infiniband"]
+    if gpus:
+        limits.append("--cap-add=SYS_NICE")  # or Docker blocks the NUMA calls that NCCL 2.24 to 2.26 relies on
     # Open MPI would cut a node's name at its first dot, and look up what is left.
     env = {**env, "OMPI_MCA_orte_keep_fqdn_hostnames": "1"}
     return Container(

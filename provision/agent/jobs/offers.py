@@ -27,6 +27,7 @@ class Offer:
     busy_ports: Collection[int]
     holders: Sequence[str]  # who has the rest, in words
     drained: bool
+    rdma_ports: Sequence[str] = ()  # the active ones
 
     @property
     def threads(self) -> int:
@@ -41,6 +42,11 @@ class Offer:
     def interface_env(self) -> dict[str, str]:
         name = self.interface
         return {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name} if name else {}
+
+    @property
+    def mig_gpus(self) -> int:
+        """How many of the node's GPUs are passed over for being in MIG mode."""
+        return sum(gpu["mig"] for gpu in gpus.working(self.facts, self.host.ignored_gpus))
 
     @property
     def model(self) -> str:
@@ -58,7 +64,7 @@ def usable(host: Host, facts: Mapping[str, Any]) -> tuple[int, list[Mapping[str,
     names.update({gpu[key].lower(): gpu["uuid"] for gpu in facts["gpus"] for key in ("uuid", "bus")})
     # A UUID or a bus id may be another node's, set for a whole group.
     excluded = {names.get(word.lower()) for word in host.excluded_gpus} | {*facts.get("kubernetes_gpus", ())}
-    allowed = [gpu for gpu in working if gpu["uuid"] not in excluded]
+    allowed = [gpu for gpu in working if gpu["uuid"] not in excluded and not gpu["mig"]]
     slots = len(allowed) if host.slots is None else host.slots
     return min(slots, len(allowed)) if working else slots, allowed, bool(working)
 
@@ -100,6 +106,7 @@ def offer(spec: Spec, name: str, survey: Mapping[str, Any]) -> Offer:
         {*survey["ports"], *(port for claim in others for port in claim["ports"])},
         holders,
         bool(drain),
+        survey["rdma_ports"],
     )
 
 

@@ -33,6 +33,7 @@ class NodePlan:
     rank_env: Mapping[str, str]
     each_rank: Sequence[Mapping[str, str]]
     interface: str
+    rdma_ports: Sequence[str]
 
 
 class Folders(NamedTuple):
@@ -80,6 +81,7 @@ def make_plan(spec: Spec, attempt: int, shares: Sequence[Share]) -> list[NodePla
             },
             launch.each_rank,
             share.node.interface,
+            share.node.rdma_ports,
         )
         for share, launch in zip(shares, launches)
     ]
@@ -166,6 +168,7 @@ def _rank_env(spec: Spec, attempt: int, share: Share) -> dict[str, str]:
         "GPUFAB_JOB": spec.id,
         "GPUFAB_ATTEMPT": str(attempt),
         "GPUFAB_NODE": node.name,
+        "GPUFAB_GPUS": str(len(share.gpus)),
         "GPUFAB_OUTPUT": output,
         "GPUFAB_CHECKPOINTS": spec.checkpoints or output,
         "GPUFAB_PROGRESS": f"{RUN}/progress",

@@ -45,6 +45,7 @@ def poll(job: str, attempt: int, order: str, until: float, hold_seconds: float) 
         **status,
         "clock": now,
         "exits": exits,
+        "start_failure": _start_failure(f"{runtime}/run/start-failure"),
         # A container that ended with no code was removed by force.
         "launcher": int(launcher) if launcher.isdigit() else 137 if status["phase"] == ENDED else None,
         "ranks": len(glob.glob(f"{runtime}/run/*.running")),
@@ -62,6 +63,12 @@ def _exits(folder: str) -> list[dict[str, Any]]:
     reports = [report for _, report in sorted(found, key=lambda pair: pair[0])]
     # Whether a rank's failure under the job's own torchrun ends the job is for its command to say.
     return [report for report in reports if not report.get("provisional")]
+
+
+def _start_failure(path: str) -> dict[str, Any] | None:
+    """Why kit/start_check.py has kept the launcher from starting."""
+    text = disk.read(path)
+    return dict(json.loads(text)) if text else None
 
 
 def _printed(job: str, attempt: int) -> float:

@@ -8,7 +8,7 @@ import shutil
 import time
 from typing import Any, Iterator, Mapping
 
-from .. import disk, docker, facts, gpus, images, paths, storage
+from .. import disk, docker, facts, gpus, images, paths, rdma_ports, storage
 from ..errors import Failure
 from ..link import Link
 from ..state import State
@@ -33,6 +33,7 @@ class Requests:
             "facts": node,
             "gpu_access": gpus.access(node["gpus"], has_cdi) if node["gpus"] else {},
             "gpu_users": gpus.users() if node["gpus"] else [],
+            "rdma_ports": rdma_ports.active(),
             "claims": claims.held(),
             "drain": claims.drain(),
             "ports": facts.listening_ports(),

@@ -26,12 +26,15 @@ def stage(crew: Crew, record: Record, plans: Sequence[NodePlan], secrets: Mappin
         **{f"{home}/kit/{name}": text for name, text in loader.kit().items()},
         f"{home}/kit/setup.sh": f":\n{_cap_group_entry(spec)}{setup_script(spec, with_secrets=True)}\n",
         f"{home}/kit/needs": launcher.needs,
+        f"{home}/kit/has-gpus": "yes\n" if spec.on_gpus else "",
         f"{home}/kit/hostfile": "".join(f"{plan.part.node} slots={plan.part.ranks}\n" for plan in plans),
         f"{runtime}/key/secrets.json": disk.record_text({"secrets": secrets}),
     }
     if launcher.uses_ssh:
         common.update({f"{runtime}/key/{name}": text for name, text in _new_key().items()})
     by_node = {plan.part.node: plan for plan in plans}
+    # A bandwidth cap keeps NCCL off RDMA on purpose.
+    needs_rdma = spec.on_gpus and len(plans) > 1 and not spec.cap_bits and any(plan.rdma_ports for plan in plans)
     deputy = next((name for name in by_node if name != record.lead and spec.on_end), None)
 
     def request(name: str) -> dict[str, Any]:
@@ -43,6 +46,8 @@ def stage(crew: Crew, record: Record, plans: Sequence[NodePlan], secrets: Mappin
             "grace": spec.grace_seconds,
             "ranks": sum(one.part.ranks for one in plans),
             "held_ranks": plan.part.ranks if launcher.has_exit_barrier else 0,
+            "gpus": len(plan.part.gpus),
+            "rdma_ports": plan.rdma_ports if needs_rdma else None,
         }
         return {
             "job": spec.id,

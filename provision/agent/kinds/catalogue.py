@@ -7,11 +7,12 @@ from .base import Resource
 from .bundled import BundledDriverVersion, BundledPackages, BundledRepository
 from .clock import TimeSync
 from .commands import Check, Command, KeyPair
-from .containers import Container, GpuCheck
+from .containers import Container
 from .driver import DriverHold, DriverVersion
 from .exports import Export
 from .files import Block, Directory, File, HostsFile, JsonKeys
 from .firewall import FirewallPeers
+from .gpu_check import GpuCheck
 from .images import Image, MirroredImage, PublishedImage, PulledImage, RefilledImage
 from .kubernetes_cluster import KubernetesDepartures, KubernetesMembers, KubernetesObjects, KubernetesTicket
 from .kubernetes_node import KubernetesGpus, KubernetesNode, KubernetesReady

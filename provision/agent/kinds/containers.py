@@ -1,4 +1,4 @@
-"""Containers, and the proof that one can see the GPUs."""
+"""Containers."""
 
 from __future__ import annotations
 
@@ -11,18 +11,17 @@ from .. import disk, docker, edits, facts, gpus, process
 from ..errors import Deferred, Failure
 from ..machine import Machine
 from .base import Drift, Resource, fingerprint
-from .commands import prove
 
 _SPEC_LABEL = "gpufab.spec"
-_GPU_PROOF = "GPUs in a container"
+GPU_PROOF = "GPUs in a container"
 _START_PATIENCE = 60
 
 
-def _gpu_access(machine: Machine, uuids: Sequence[str]) -> dict[str, Any]:
+def gpu_access(machine: Machine, uuids: Sequence[str]) -> dict[str, Any]:
     if not uuids:
         return {}
     # Docker looks for NVIDIA's hook only when it starts.
-    if machine.owed("docker") == "restart" and not machine.state.get("proven", _GPU_PROOF):
+    if machine.owed("docker") == "restart" and not machine.state.get("proven", GPU_PROOF):
         raise Deferred("it waits for Docker's restart", "Run bootstrap again when the node is idle.")
     return gpus.access(machine.facts["gpus"], docker.has_cdi())
 
@@ -59,7 +58,7 @@ class Container(Resource):
         described = self.image, self.command, self.env, self.mounts, self.gpus, self.options, self.role
         return fingerprint(*described, self.revision)
 
-    def argv(self, gpu_access: Mapping[str, Any]) -> list[str]:
+    def argv(self, access: Mapping[str, Any]) -> list[str]:
         argv = [
             "docker",
             "run",
@@ -70,7 +69,7 @@ class Container(Resource):
         argv.append(f"--label={docker.NAME_LABEL}={self.name}")
         if self.role != "job":
             argv += [f"--label={_SPEC_LABEL}={self._spec()}", "--restart=always"]
-        argv += ["--network=host", *self.options, *gpus.flags(self.gpus, gpu_access)]
+        argv += ["--network=host", *self.options, *gpus.flags(self.gpus, access)]
         argv += [f"--env={name}={value}" for name, value in self.env.items()]
         argv += [f"--mount={_bind(*mount)}" for mount in self.mounts]
         return [*argv, self.image, *self.command]
@@ -106,7 +105,7 @@ class Container(Resource):
         elif current:
             process.run(["docker", "restart", self.name]).must("docker restart", self._fix())
         else:
-            argv = self.argv(_gpu_access(machine, self.gpus))
+            argv = self.argv(gpu_access(machine, self.gpus))
             if found:
                 docker.remove(self.name)
             if self.port in facts.listening_ports():
@@ -133,31 +132,3 @@ class Container(Resource):
             time.sleep(0.05)
         said = process.run(["docker", "logs", "--tail=8", self.name]).tail()
         raise Failure(f"it did not come up:\n{said}", self._fix())
-
-
-@dataclass(frozen=True)
-class GpuCheck(Resource):
-    """Proof that a container of `image` sees these GPUs; repeated when the driver or toolkit changes."""
-
-    image: str
-    gpus: Sequence[str]
-
-    def label(self) -> str:
-        return "check GPUs in a container"
-
-    def read(self, machine: Machine) -> None:
-        stack = [machine.facts["gpus"], machine.version("nvidia-container-toolkit")]
-        prove(machine, _GPU_PROOF, [self.image, self.gpus, stack], lambda: self._attempt(machine))
-
-    def _attempt(self, machine: Machine) -> None:
-        given = gpus.flags(self.gpus, _gpu_access(machine, self.gpus))
-        ran = process.run(
-            ["docker", "run", "--rm", "--network=none", *given, "--entrypoint=nvidia-smi", self.image, "-L"]
-        )
-        seen = [uuid for uuid in self.gpus if uuid in ran.out]
-        if len(seen) < len(self.gpus):
-            raise Failure(
-                f"a container sees {len(seen)} of the node's {len(self.gpus)} GPUs:\n{ran.tail(6)}",
-                "If the image asks for a newer CUDA, upgrade the driver or set an older train_image. "
-                "Otherwise restart Docker on the node and run again.",
-            )

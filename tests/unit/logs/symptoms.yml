@@ -24,6 +24,7 @@ gpu-lost:
   - "Unable to determine the device handle for GPU0000:3B:00.0: Unknown Error"
 gpu-hardware: ["RuntimeError: CUDA error: uncorrectable ECC error encountered", "NVRM: Xid (PCI:0000:3b:00): 48, pid=3, DBE"]
 driver-mismatch: ["Failed to initialize NVML: Driver/library version mismatch"]
+compat-library: ["RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 804: forward compatibility was attempted on non supported HW"]
 gpus-revoked: ["Failed to initialize NVML: Unknown Error"]
 driver-too-old: ["RuntimeError: The NVIDIA driver on your system is too old (found version 11040)."]
 no-kernel-image: ["RuntimeError: CUDA error: no kernel image is available for execution on the device"]
@@ -39,6 +40,7 @@ cuda-fault: ["RuntimeError: CUDA error: an illegal memory access was encountered
 setup-failed: ["gpufab: the set-up line failed with code 2"]
 missing-module: ["ModuleNotFoundError: No module named 'flash_attn'", "/usr/bin/python3: No module named torch"]
 missing-library: ["ImportError: libcudnn.so.9: cannot open shared object file: No such file or directory"]
+no-compiler: ["RuntimeError: Failed to find C compiler. Please specify via CC environment variable."]
 wrong-build: ["ImportError: /opt/x/ext.so: undefined symbol: _ZN3c104cuda9SetDeviceEi"]
 missing-program: ["/gpufab/kit/enter.sh: 49: exec: horovodrun: not found", "bash: torchrun: command not found"]
 missing-launcher: ["gpufab: the image has no deepspeed. Install it with --requirements, or use an image that has it."]
