@@ -32,8 +32,19 @@ _OFFERED = (
     "procps",
     "python3",
 )
+# What trainer/Dockerfile installs. The lab's images are bookworm, whatever the hosts are.
+_FOR_DEFAULT_IMAGE = (
+    "cmake",
+    "g++",
+    "ibverbs-providers",
+    "libibverbs1",
+    "librdmacm1",
+    "make",
+    "ninja-build",
+    "python3-dev",
+)
 _OFFERED_IN = {
-    "bookworm": (*_OFFERED, "busybox", "cmake", "docker-registry", "g++", "make", "ninja-build", "python3-dev"),
+    "bookworm": (*_OFFERED, *_FOR_DEFAULT_IMAGE, "busybox", "docker-registry"),
     "trixie": (*_OFFERED, "docker-buildx", "docker-cli"),
 }
 _DPKG_OPTIONS = (
