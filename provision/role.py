@@ -61,7 +61,9 @@ from provision.cluster.site import mount_options, mount_point, plain_path
 from provision.cluster.training import WORKSPACE, job_gate, kit_file, shared_memory, training_container
 from provision.engine.mirrors import mirror, pip_variables
 from provision.engine.model import Cluster, Node, Note, Postponed
+from provision.engine.openssh import include_drop_in
 from provision.engine.peers import peers_of
+from provision.engine.programs import programs
 from provision.engine.sources import Source
 from provision.errors import GpufabError
 
@@ -124,6 +126,7 @@ __all__ = [
     "User",
     "UserAccess",
     "UserGroups",
+    "include_drop_in",
     "job_gate",
     "kit_file",
     "kubernetes_control_node",
@@ -137,6 +140,7 @@ __all__ = [
     "peers_of",
     "pip_variables",
     "plain_path",
+    "programs",
     "record_text",
     "shared_memory",
     "template",

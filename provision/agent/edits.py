@@ -68,9 +68,11 @@ def _join(before: list[str], name: str, body: list[str], after: list[str]) -> st
     return head + "".join(f"{line}\n" for line in (begin, *body, end)) + "".join(after)
 
 
-def with_block(text: str, name: str, lines: Sequence[Line]) -> str:
-    """`text` with the named block holding `lines`. No lines, no block."""
+def with_block(text: str, name: str, lines: Sequence[Line], at_top: bool = False) -> str:
+    """`text` with the named block holding `lines`. No lines, no block. A new block goes last, unless `at_top`."""
     before, present, after = _split(text, name)
+    if at_top and not present:
+        before, after = [], before + after
     return _join(before, name, _resolve(lines, present), after)
 
 

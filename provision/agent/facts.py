@@ -10,7 +10,7 @@ import shutil
 import socket
 from typing import Any, Sequence
 
-from . import disk, gpus, paths, process, system
+from . import disk, gpus, paths, process, programs, system
 from .kubernetes import share
 from .state import State
 
@@ -32,6 +32,7 @@ def gather(ssh_connection: str) -> dict[str, Any]:
         "ssh_port": int(port),
         "dockerd": shutil.which("dockerd") or ("/snap/bin/docker" if os.path.exists("/snap/bin/docker") else ""),
         "installed_by_gpufab": State().keys("packages"),
+        "missing_programs": programs.missing(),
         "is_managed": os.path.exists(f"{paths.STATE}/state.json"),
         "can_raise_limits": _can_raise_limits(),
         "infiniband": os.path.isdir("/dev/infiniband"),

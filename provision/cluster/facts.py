@@ -45,6 +45,7 @@ class Facts:
     gpu_buses: tuple[str, ...]  # NVIDIA GPUs on the PCI bus, with or without a driver
     gpus: tuple[Gpu, ...]  # those that the driver shows
     driver_error: str
+    missing_programs: Sequence[str] = ()  # of those in agent/programs.py
     is_managed: bool = False  # whether gpufab has changed it before
     boot_id: str = ""
     ssh_client: str = ""  # where gpufab's connection comes from
@@ -55,6 +56,7 @@ class Facts:
     def parse(cls, raw: Mapping[str, Any]) -> "Facts":
         cards = {"gpu_buses": tuple(raw["gpu_buses"]), "gpus": tuple(Gpu(**one) for one in raw["gpus"])}
         cards["kubernetes_gpus"] = tuple(raw.get("kubernetes_gpus", ()))
+        cards["missing_programs"] = tuple(raw.get("missing_programs", ()))
         return cls(**{**raw, **cards, "driver": Driver.parse(raw.get("driver", {}))})
 
 

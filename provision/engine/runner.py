@@ -99,7 +99,11 @@ class NodeRunner:
             return
         changes = run.visit.totals[node.name].changed
         self._converge(_refusing_reboots(steps, "this phase cannot reboot it", "Yield it from load_driver()."))
-        if phase.name == "install_driver" and run.visit.totals[node.name].changed > changes and not run.check:
+        # Without `ip`, the facts had no interfaces or routes, which Docker's address ranges must avoid.
+        alters_facts = phase.name == "install_driver" or (
+            phase.name == "identity" and "ip" in node.facts.missing_programs
+        )
+        if alters_facts and run.visit.totals[node.name].changed > changes and not run.check:
             node.known = Facts.parse(run.visit.fleet.sessions[node.name].call("survey"))
 
     def _load_driver(self, roles: Sequence[Role], steps: list[Step]) -> None:

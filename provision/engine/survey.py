@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from provision.access import Access
+from provision.agent import programs
 from provision.agent.disk import record_text
 from provision.cluster.events import Emit
 from provision.cluster.facts import Facts
@@ -60,6 +61,7 @@ def as_blank(surveyed: Mapping[str, Any], otherwise: Facts) -> Facts:
     """
     usual = dataclasses.asdict(otherwise)
     blank = {"dockerd": "", "installed_by_gpufab": [], "interfaces": {}, "networks": {}}
+    blank["missing_programs"] = list(programs.PACKAGES)
     try:
         for name in surveyed.keys() & usual.keys():
             if isinstance(usual[name], str) != isinstance(surveyed[name], str):

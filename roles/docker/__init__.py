@@ -15,6 +15,7 @@ from provision.role import (
     Service,
     mirror,
     paths,
+    programs,
 )
 
 from . import ranges
@@ -38,6 +39,11 @@ def validate(cluster: Cluster, node: Node) -> None:
     mirrors = node.settings.mapping("docker_daemon_json").get("registry-mirrors", [])
     if not isinstance(mirrors, list) or not all(str(one).startswith(("http://", "https://")) for one in mirrors):
         raise node.settings.error("docker_daemon_json", "has bad registry-mirrors", "Write [https://HOST].")
+
+
+def identity(cluster: Cluster, node: Node) -> Resources:
+    # `ip` shows the routes that Docker's ranges must avoid, `docker top` runs `ps`, and the lock-out guard `xargs`.
+    yield from programs(node, "ip", "ps", "xargs")
 
 
 def system(cluster: Cluster, node: Node) -> Resources:
@@ -76,6 +82,8 @@ def system(cluster: Cluster, node: Node) -> Resources:
     elif "docker.io" in ours or not present:
         # Debian 13 only recommends the client. Without apparmor's tools, no container starts under AppArmor.
         yield Packages(["docker.io"], extras=["docker-cli", "docker-buildx", "apparmor", "pigz"], starts="docker")
+    else:
+        yield from programs(node, "docker")
     yield Service("docker")
 
 

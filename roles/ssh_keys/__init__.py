@@ -2,14 +2,30 @@
 
 import functools
 
-from provision.role import Block, Check, Cluster, Directory, File, Keep, KeyPair, Node, Resources, paths
+from provision.role import (
+    Block,
+    Check,
+    Cluster,
+    Directory,
+    File,
+    Keep,
+    KeyPair,
+    Node,
+    Resources,
+    include_drop_in,
+    paths,
+    programs,
+)
 
 KEY = "/root/.ssh/gpufab_ed25519"
-FILES = (f"{KEY}.pub", "/etc/ssh/ssh_host_*_key.pub")
+CLIENT_CONFIG = "/etc/ssh/ssh_config"
+DROP_IN = "/etc/ssh/ssh_config.d/gpufab.conf"
+FILES = (f"{KEY}.pub", "/etc/ssh/ssh_host_*_key.pub", CLIENT_CONFIG)
 
 
 def identity(cluster: Cluster, node: Node) -> Resources:
     yield File(paths.REMOVED_RECORD, cluster.removed_record)
+    yield from programs(node, "ssh", "ssh-keygen")
     yield Directory("/root/.ssh", private=True)
     yield KeyPair(KEY)
 
@@ -18,7 +34,10 @@ def trust(cluster: Cluster, node: Node) -> Resources:
     peers = [peer for peer in cluster.nodes if "ssh_keys" in peer.roles]
     yield Block("/root/.ssh/authorized_keys", "cluster", [_authorized(peer) for peer in peers], private=True)
     yield Block("/etc/ssh/ssh_known_hosts", "cluster", [line for peer in peers for line in _known(peer)])
-    yield Block("/etc/ssh/ssh_config.d/gpufab.conf", "cluster", _client_config(peers))
+    yield Block(DROP_IN, "cluster", _client_config(peers))
+    # Under --check, a client that is yet to be installed has no file. Its package brings one with an Include.
+    if CLIENT_CONFIG in node.files or "ssh" not in node.facts.missing_programs:
+        yield from include_drop_in(CLIENT_CONFIG, node.files.get(CLIENT_CONFIG, ""), DROP_IN)
 
 
 def login(cluster: Cluster, node: Node) -> Resources:

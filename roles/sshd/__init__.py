@@ -1,11 +1,12 @@
 """sshd lets root in by key, and never by password."""
 
-from provision.role import Check, Cluster, File, GpufabError, Node, Resources
+from provision.role import Check, Cluster, File, GpufabError, Node, Resources, include_drop_in
 
 # sshd takes the first value that it reads, so the name sorts before cloud-init's 50-cloud-init.conf.
 DROP_IN = "/etc/ssh/sshd_config.d/00-gpufab.conf"
 SETTINGS = "# Written by gpufab.\nPermitRootLogin prohibit-password\nPubkeyAuthentication yes\n"
-CONFIG = ("/etc/ssh/sshd_config", "/etc/ssh/sshd_config.d")
+CONFIG = "/etc/ssh/sshd_config"
+FILES = (CONFIG,)
 
 
 def identity(cluster: Cluster, node: Node) -> Resources:
@@ -15,7 +16,10 @@ def identity(cluster: Cluster, node: Node) -> Resources:
             f"Give root a key (`ssh-copy-id root@{node.address}`) or log in as a sudo user, and run again.",
         )
     # A restart keeps open sessions. A reload kills Debian's sshd where a socket unit holds its port.
-    yield File(DROP_IN, SETTINGS, validate=["sshd", "-t"], restarts="sshd" if node.facts.family == "rhel" else "ssh")
+    unit = "sshd" if node.facts.family == "rhel" else "ssh"
+    yield File(DROP_IN, SETTINGS, validate=["sshd", "-t"], restarts=unit)
+    if CONFIG in node.files:
+        yield from include_drop_in(CONFIG, node.files[CONFIG], DROP_IN, restarts=unit)
 
 
 def trust(cluster: Cluster, node: Node) -> Resources:
@@ -24,8 +28,14 @@ def trust(cluster: Cluster, node: Node) -> Resources:
         "sshd's settings in effect",
         ["sshd", "-T", "-C", f"user=root,host={peer.name},addr={peer.address}"],
         expect=["(?i:permitrootlogin (prohibit|without)-password)", "(?i:pubkeyauthentication yes)"],
-        evidence=["grep", "-riEn", r"^\s*(Include|Match|PermitRootLogin|PubkeyAuthentication)\b", *CONFIG],
-        problem=f"another line wins over {DROP_IN}, or nothing includes that file:",
-        fix="Remove the line that sets another value (in a Match block, or one that is read earlier), "
-        "and keep `Include /etc/ssh/sshd_config.d/*.conf` at the top of sshd_config.",
+        evidence=[
+            "grep",
+            "-riEn",
+            r"^\s*(Include|Match|PermitRootLogin|PubkeyAuthentication)\b",
+            CONFIG,
+            f"{CONFIG}.d",
+        ],
+        problem=f"another line wins over {DROP_IN}:",
+        fix="Remove the line that sets another value: it is in a Match block, or is read earlier. "
+        "The `Include` line belongs at the top of sshd_config.",
     )

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 
+from provision.agent.programs import PACKAGES
 from tests.standins.vendors import Repositories, _toolkit
 
 OS_RELEASE = """\
@@ -73,7 +74,16 @@ def rpm_repositories(site, name):
         site.sh(name, f"set -- {folder}\n{_BUILD}", spec)
 
     package(base, "rocky-release", "Provides: /bin/sh, system-release(releasever) = 9, system-release")
-    for plain in ("ca-certificates", "tar", "procps-ng", "python3", "createrepo_c", "container-selinux"):
+    programs = sorted({packages["rhel"] for packages in PACKAGES.values() if "rhel" in packages})
+    for plain in (
+        "ca-certificates",
+        "python3",
+        "createrepo_c",
+        "container-selinux",
+        "runc",
+        "podman-docker",
+        *programs,
+    ):
         package(base, plain)
     package(base, "curl-minimal", "Provides: curl")
     package(base, "needs-containers", "Requires: container-selinux")

@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 
+from provision.agent import programs
 from provision.engine import bundle_file, survey
 from provision.engine.sources import ImageSources
 from provision.errors import InputError
@@ -117,7 +118,7 @@ def test_a_survey_gives_the_node_as_it_would_be_blank_and_the_builder_fills_its_
     del facts["memory"]
     survey.save({"node1": facts | {"from_the_future": 1}}, tmp_path / "s")
     blank = survey.as_blank(survey.load(tmp_path / "s")["node1"], make_facts(memory=7))
-    assert blank == dataclasses.replace(node, dockerd="", memory=7)
+    assert blank == dataclasses.replace(node, dockerd="", memory=7, missing_programs=tuple(programs.PACKAGES))
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 1}', '{"format": 1, "nodes": {"a": 3}}', "\xff"])

@@ -224,6 +224,7 @@ class Block(TextFile):
     """Lines between two markers in a file that others write too. A new `private` file gets mode 0600.
 
     While the block has lines, those of others that begin with the pattern `replaces` are set aside as comments.
+    A new block goes at the end of the file, unless `at_top`.
     """
 
     path: str
@@ -235,6 +236,7 @@ class Block(TextFile):
     reloads: str = ""
     restarts: str = ""
     replaces: str = ""
+    at_top: bool = False
 
     def claims(self) -> list[tuple[str, ...]]:
         return [(self.path, f"block {self.name}")]
@@ -246,7 +248,7 @@ class Block(TextFile):
         text = edits.reinstated(old or "", self.name)
         if self.replaces and self.lines:
             text = edits.set_aside(text, self.name, re.compile(self.replaces).match)
-        return edits.with_block(text, self.name, self.lines) or (None if old is None else "")
+        return edits.with_block(text, self.name, self.lines, self.at_top) or (None if old is None else "")
 
 
 @dataclass(frozen=True)

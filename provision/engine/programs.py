@@ -1,0 +1,19 @@
+"""How a role asks for the programs that it, or a job, runs on a node."""
+
+from collections.abc import Iterator
+
+from provision.agent.kinds.catalogue import Packages
+from provision.agent.programs import PACKAGES
+from provision.engine.model import Node
+
+
+def programs(node: Node, *names: str) -> Iterator[Packages]:
+    """The packages of those programs that the node lacks. A program is kept, whatever it was installed from."""
+    facts, wanted = node.facts, set()
+    for name in names:
+        package = PACKAGES[name].get(facts.family)
+        # A package that gpufab installed stays in the plan, so that an interrupted install is finished.
+        if package and (name in facts.missing_programs or package in facts.installed_by_gpufab):
+            wanted.add(package)
+    if wanted:
+        yield Packages(sorted(wanted))
