@@ -1,6 +1,6 @@
 """Users, packages, files, services, sysctls, mounts and time sync, straight from the inventory."""
 
-from provision.role import Cluster, Dropped, File, Node, Packages, Resources
+from provision.role import Cluster, Dropped, File, Node, Packages, Resources, programs
 
 from . import files, machine, users
 
@@ -16,6 +16,8 @@ def validate(cluster: Cluster, node: Node) -> None:
 def system(cluster: Cluster, node: Node) -> Resources:
     settings = node.settings
     mounts, sysctls = machine.mounts(settings), machine.sysctls(settings)
+    if users.listed(settings) or settings.value("site_groups"):
+        yield from programs(node, "useradd")
     yield from users.first(cluster, node)
     yield from files.of_stage(node, "sources")
     yield from machine.packages(node)

@@ -10,12 +10,12 @@ from provision.role import (
     KeyPair,
     Node,
     Note,
-    Packages,
     Resources,
     Service,
     job_gate,
     kit_file,
     paths,
+    programs,
     shared_memory,
     template,
     training_container,
@@ -26,6 +26,7 @@ NEEDS = ("docker", "nvidia", "registry", "image", "site", "nfs")
 KIT, KEYS = f"{paths.CONFIG}/workspace/kit", f"{paths.CONFIG}/workspace/key"
 KEY = f"{KEYS}/id_ed25519"
 STARTER = "gpufab-workspace.service"
+JOB_PROGRAMS = ("ssh", "ssh-keygen", "tar", "gzip", "ip", "tc", "setpriv", "ionice", "fallocate")
 FILES = (KEY, f"{KEY}.pub", paths.SOURCES_ENV)
 
 
@@ -40,15 +41,16 @@ def validate(cluster: Cluster, node: Node) -> None:
 
 
 def identity(cluster: Cluster, node: Node) -> Resources:
+    yield from programs(node, *JOB_PROGRAMS)
     yield Directory(KEYS, private=True)
     if node is cluster.registry_node:
         yield KeyPair(KEY, f"gpufab-workspace-{cluster.removals}")  # a removed node knows the old key
 
 
 def system(cluster: Cluster, node: Node) -> Resources:
-    if node.facts.family == "rhel":
-        yield Packages(["tar", "procps-ng"])  # for a job's code and `docker top`; a minimal install lacks them
     users = node.settings.words("train_users")
+    if users:
+        yield from programs(node, "sudo")
     gate = job_gate(node.settings.text("ansible_python_interpreter"))
     rules = "".join(f'"{user}" ALL=(root) NOPASSWD: {paths.JOB_GATE}\n' for user in users)
     yield File(paths.JOB_GATE, gate if users else None, 0o755)
