@@ -59,6 +59,7 @@ from provision.cluster.kubernetes import kubernetes_control_node, kubernetes_mem
 from provision.cluster.settings import Entry, Settings
 from provision.cluster.site import mount_options, mount_point, plain_path
 from provision.cluster.training import WORKSPACE, job_gate, kit_file, shared_memory, training_container
+from provision.engine.driver_hold import unheld_driver_warning
 from provision.engine.mirrors import mirror, pip_variables
 from provision.engine.model import Cluster, Node, Note, Postponed
 from provision.engine.openssh import include_drop_in
@@ -145,6 +146,7 @@ __all__ = [
     "shared_memory",
     "template",
     "training_container",
+    "unheld_driver_warning",
     "working_gpus",
 ]
 

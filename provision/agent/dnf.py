@@ -57,6 +57,10 @@ class Dnf(Packager):
             ran.must("rpm")
         return self._named(names, ran.out, ["rpm", "-q", "--qf", _FIELDS, "--whatprovides"])
 
+    def installed_by_name(self, names: Sequence[str]) -> list[str]:
+        found = _versions(process.run(["rpm", "-q", "--qf", _FIELDS, "--", *names]).out)
+        return sorted(name for name in names if name in found)
+
     def _named(self, names: Sequence[str], listing: str, providers: Sequence[str]) -> dict[str, str]:
         """A name may also be one that a package provides, as curl-minimal does curl."""
         found = _versions(listing)

@@ -9,7 +9,7 @@ import re
 import shutil
 from typing import Any, Mapping
 
-from . import boot, disk, process
+from . import boot, disk, holds, process
 from .state import State
 
 UNINSTALLER = "/usr/bin/nvidia-uninstall"  # left by NVIDIA's .run installer
@@ -34,6 +34,7 @@ def survey(facts: Mapping[str, Any], state: State) -> dict[str, Any]:
     kernels = dict.fromkeys([facts["kernel"], next_kernel]) if shutil.which("modinfo") else {}
     modules = {kernel: _module_flavour(kernel) for kernel in kernels}
     choice = state.get("driver", "choice") or {}
+    of_the_driver = _of_the_driver(installed)
     return {
         "devices": devices,
         "fabric": fabric(max(device["model"] for device in devices)),
@@ -41,7 +42,8 @@ def survey(facts: Mapping[str, Any], state: State) -> dict[str, Any]:
         "next_kernel": next_kernel,
         "kernel_series": sorted(name for name in installed if re.match(r"linux-image-(?!\d|unsigned)", name)),
         "modules": modules,
-        "packages": _of_the_driver(installed),
+        "packages": of_the_driver,
+        "is_held": holds.are_held(facts["family"], list(of_the_driver)),
         "is_prebuilt": any(map(_PREBUILT.match, installed)),
         "from_installer": os.path.exists(UNINSTALLER),
         "from_container": os.path.isdir("/run/nvidia/driver/usr"),

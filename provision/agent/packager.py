@@ -34,6 +34,10 @@ class Packager(abc.ABC):
     def installed(self, names: Iterable[str]) -> dict[str, str]:
         """Name -> version, for those of `names` that are fully installed."""
 
+    def installed_by_name(self, names: Sequence[str]) -> list[str]:
+        """Those of `names` that are installed as packages of that very name, and not just provided by another."""
+        return sorted(self.installed(names))
+
     @abc.abstractmethod
     def is_at_least(self, version: str, floor: str) -> bool: ...
 

@@ -29,6 +29,7 @@ class Driver:
     modules: Mapping[str, str] = field(default_factory=dict)  # kernel -> its module's flavour, or "" for none
     packages: Mapping[str, str] = field(default_factory=dict)  # the driver's, each with the driver's version
     is_prebuilt: bool = False  # its modules come in a package for each kernel
+    is_held: bool = False  # upgrades leave its packages alone, whoever arranged that
     from_installer: bool = False  # NVIDIA's .run file
     from_container: bool = False
     has_fabric_manager: bool = False
@@ -43,3 +44,9 @@ class Driver:
         fields = dict(raw)
         devices = tuple(Device(**one) for one in fields.get("devices", ()))
         return cls(**{**fields, "devices": devices, "kernel_series": tuple(fields.get("kernel_series", ()))})
+
+
+def roles_with_driver(roles: Sequence[str]) -> str:
+    """The inventory line that adds the role `driver` to these roles, ahead of those that use the GPUs."""
+    place = next((index for index, name in enumerate(roles) if name in ("docker", "nvidia")), len(roles))
+    return f"cluster_roles: [{', '.join([*roles[:place], 'driver', *roles[place:]])}]"

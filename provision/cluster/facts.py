@@ -7,7 +7,7 @@ from typing import Any
 
 from provision.agent import gpus
 from provision.agent.errors import Failure
-from provision.cluster.driver import Driver
+from provision.cluster.driver import Driver, roles_with_driver
 from provision.cluster.settings import Settings
 from provision.errors import GpufabError
 
@@ -70,4 +70,10 @@ def working_gpus(settings: Settings, facts: Facts) -> list[Gpu]:
     try:
         return [Gpu(**gpu) for gpu in gpus.working(dataclasses.asdict(facts), settings.words("nvidia_ignore"))]
     except Failure as failure:
-        raise GpufabError(failure.cause, failure.fix) from None
+        fix = failure.fix
+        if "command not found" in facts.driver_error and "driver" not in settings.words("cluster_roles"):
+            fix = (
+                f"Install the NVIDIA driver: put `{roles_with_driver(settings.words('cluster_roles'))}` in the "
+                "inventory, and run `gpufab bootstrap --reboot`. To do without a GPU, list its bus id in nvidia_ignore."
+            )
+        raise GpufabError(failure.cause, fix) from None

@@ -23,6 +23,8 @@ from . import ranges
 NEEDS = ("sources",)
 FILES = (paths.DOCKER_SETTINGS,)
 DOCKER_CE = ["docker-ce", "docker-ce-cli", "containerd.io", "docker-buildx-plugin", "docker-compose-plugin"]
+# containerd.io has its own runc and containerd, and podman-docker owns /usr/bin/docker.
+DOCKER_CE_CONFLICTS = ["runc", "containerd", "podman-docker"]
 # For a new Docker only. One that is there may be in a swarm, or have this as a flag, and would not start.
 NEW_INSTALL = {"live-restore": True}
 VALIDATE = ["sh", "-c", "! dockerd --help 2>&1 | grep -q -e --validate || dockerd --validate"]  # Docker 23 and later
@@ -78,10 +80,11 @@ def system(cluster: Cluster, node: Node) -> Resources:
         # Release 10 has moved the netfilter modules that Docker needs into that package.
         modules = [f"kernel-modules-extra-{node.facts.kernel}"] * (not node.facts.version.startswith("9"))
         extras = [*modules, "pigz"] if node.facts.family == "rhel" else ["apparmor", "pigz"]
-        yield Packages(DOCKER_CE, extras=extras, starts="docker")
+        yield Packages(DOCKER_CE, extras=extras, starts="docker", conflicts=DOCKER_CE_CONFLICTS)
     elif "docker.io" in ours or not present:
         # Debian 13 only recommends the client. Without apparmor's tools, no container starts under AppArmor.
-        yield Packages(["docker.io"], extras=["docker-cli", "docker-buildx", "apparmor", "pigz"], starts="docker")
+        extras = ["docker-cli", "docker-buildx", "apparmor", "pigz"]
+        yield Packages(["docker.io"], extras=extras, starts="docker", conflicts=["podman-docker"])
     else:
         yield from programs(node, "docker")
     yield Service("docker")

@@ -133,6 +133,8 @@ def _install(node: Node, devices: list[Device]) -> Resources:
     yield from systems.dkms_source(node)
     if node.facts.family == "rhel":
         yield Packages([systems.VERSIONLOCK])
+    if compilers := systems.compilers(node):  # first, since DriverVersion builds the module when it swaps a driver
+        yield Packages(compilers)
     yield DriverVersion(wanted.version, wanted.flavour, [*names, *manager], headers)
     yield Packages([headers], extras=list({systems.headers(node, node.facts.kernel)} - {headers}))
     yield Packages(names, extras=[*extras, *systems.later_headers(node)])

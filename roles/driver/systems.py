@@ -73,6 +73,15 @@ def headers(node: Node, kernel: str) -> str:
     return "-".join(filter(None, ["kernel", variant, "devel-matched", release]))
 
 
+def compilers(node: Node) -> list[str]:
+    """What DKMS needs and no package depends on. Without it the build fails, though the install may succeed."""
+    if node.facts.family == "rhel":
+        return ["gcc-c++"]  # parts of the open modules are C++
+    if system_of(node) is SYSTEMS["ubuntu jammy"]:
+        return ["gcc-12"]  # its HWE and cloud kernels are built with it, while its default compiler is gcc-11
+    return []
+
+
 def later_headers(node: Node) -> list[str]:
     """With these, a kernel that an upgrade brings gets its module too."""
     return [re.sub("^linux-image-", "linux-headers-", name) for name in node.facts.driver.kernel_series]

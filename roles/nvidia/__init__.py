@@ -12,6 +12,7 @@ from provision.role import (
     Resources,
     mirror,
     paths,
+    unheld_driver_warning,
     working_gpus,
 )
 
@@ -27,6 +28,7 @@ def system(cluster: Cluster, node: Node) -> Resources:
     if not working_gpus(settings, node.facts):
         yield Note("no NVIDIA GPU to use on the PCI bus")
         return
+    yield from unheld_driver_warning(node)
     yield Packages(["ca-certificates"])
     yield _repository(node)
     # Docker looks for the toolkit's hook only when it starts.

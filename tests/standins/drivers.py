@@ -83,6 +83,7 @@ def rpm_driver_repository(site, name, fingerprint):
         )
 
     package("python3-dnf-plugin-versionlock", "1")
+    package("gcc-c++", "1")
     package("dkms", "1", files=_KMOD)
     package(
         "headers", "1", f"Provides: kernel-devel-matched-{kernel}", {f"usr/lib/modules/{kernel}/build/Makefile": ""}

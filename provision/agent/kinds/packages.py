@@ -7,7 +7,7 @@ from typing import Sequence
 
 from ..errors import Failure
 from ..machine import Machine
-from ..packager import Packager
+from ..packager import NO_ROOM, Packager
 from .base import Drift, Resource
 
 
@@ -16,7 +16,8 @@ class Packages(Resource):
     """Installed packages, upgraded only if older than `at_least`.
 
     `extras` come along with an install where the sources have them. `starts` names a service that the install
-    starts and that could cut the node off: it is stopped again unless a fresh login succeeds.
+    starts and that could cut the node off: it is stopped again unless a fresh login succeeds. `conflicts` are
+    packages that cannot be installed beside these: if the node has one, it is named and nothing is installed.
     """
 
     names: Sequence[str]
@@ -25,6 +26,7 @@ class Packages(Resource):
     absent: bool = False
     restarts: str = ""
     starts: str = ""
+    conflicts: Sequence[str] = ()
 
     def label(self) -> str:
         return f"package {self.names[0]}" + (f" and {len(self.names) - 1} more" if self.names[1:] else "")
@@ -49,10 +51,25 @@ class Packages(Resource):
     def lacking(self, machine: Machine) -> list[str]:
         return [] if self.absent else self.wrong(machine)
 
+    def refuse_conflicts(self, machine: Machine) -> None:
+        ours = machine.state.keys("packages")  # dependencies that an earlier, interrupted install has brought
+        suspects = [name for name in self.conflicts if name not in ours]
+        if not suspects or not self.lacking(machine):
+            return
+        found = machine.packager.installed_by_name(suspects)
+        if found:
+            tool = "dnf" if machine.facts["family"] == "rhel" else "apt-get"
+            raise Failure(
+                f"{self.names[0]} conflicts with what is installed: {', '.join(found)}",
+                f"{NO_ROOM} If nothing on the node needs that, run `{tool} remove {' '.join(found)}` there, "
+                "and run again.",
+            )
+
     def read(self, machine: Machine) -> Drift | None:
         wrong = self.wrong(machine)
         if not wrong:
             return Drift("finish an interrupted install") if machine.state.get("unfinished", self.label()) else None
+        self.refuse_conflicts(machine)
         if self.absent or self.restarts == "docker":
             machine.spare_work(f"{wrong[0]} is to be {'removed' if self.absent else 'installed'}", halts=True)
         floor = f" ({self.at_least} or later)" if self.at_least else ""

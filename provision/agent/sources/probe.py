@@ -53,12 +53,20 @@ def problems(machine: Machine, items: Sequence[Item]) -> list[dict[str, Any]]:
             found[item.role] = None if is_excused else {"item": index, "message": failure.cause, "fix": failure.fix}
 
     with contextlib.ExitStack() as cleanup:
-        steps = _package_steps(machine, resources, cleanup)
-        steps.append(functools.partial(_try_image, machine, resources))
+        steps: list[Callable[[Resource], None]] = [
+            functools.partial(_refuse_conflicts, machine),
+            *_package_steps(machine, resources, cleanup),
+            functools.partial(_try_image, machine, resources),
+        ]
         for step in steps:
             for index in range(len(items)):
                 attempt(index, step)
     return list(filter(None, found.values()))
+
+
+def _refuse_conflicts(machine: Machine, resource: Resource) -> None:
+    if isinstance(resource, Packages):
+        resource.refuse_conflicts(machine)
 
 
 def _package_steps(
