@@ -35,7 +35,10 @@ class Agent:
 
     @functools.cached_property
     def _facts(self) -> dict[str, Any]:
+        from . import rdma
+
         found = facts.gather(self._ssh_connection)
+        found["rdma"] = rdma.survey(found)
         more = {"boot_id": boot.identity(), "ssh_client": self._ssh_connection.partition(" ")[0]}
         if not found["gpu_buses"]:
             return {**found, **more, "driver": {}}

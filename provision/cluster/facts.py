@@ -8,6 +8,7 @@ from typing import Any
 from provision.agent import gpus
 from provision.agent.errors import Failure
 from provision.cluster.driver import Driver, roles_with_driver
+from provision.cluster.rdma import Rdma
 from provision.cluster.settings import Settings
 from provision.errors import GpufabError
 
@@ -51,13 +52,15 @@ class Facts:
     ssh_client: str = ""  # where gpufab's connection comes from
     kubernetes_gpus: Sequence[str] = ()  # UUIDs
     driver: Driver = dataclasses.field(default_factory=Driver)
+    rdma: Rdma = dataclasses.field(default_factory=Rdma)
 
     @classmethod
     def parse(cls, raw: Mapping[str, Any]) -> "Facts":
         cards = {"gpu_buses": tuple(raw["gpu_buses"]), "gpus": tuple(Gpu(**one) for one in raw["gpus"])}
         cards["kubernetes_gpus"] = tuple(raw.get("kubernetes_gpus", ()))
         cards["missing_programs"] = tuple(raw.get("missing_programs", ()))
-        return cls(**{**raw, **cards, "driver": Driver.parse(raw.get("driver", {}))})
+        surveys = {"driver": Driver.parse(raw.get("driver", {})), "rdma": Rdma.parse(raw.get("rdma", {}))}
+        return cls(**{**raw, **cards, **surveys})
 
 
 def address_of(settings: Settings, facts: Facts, ssh_target: str) -> str:

@@ -1,7 +1,7 @@
 """`doctor`: the order of the checks. Causes come before their effects, so the first finding is the one to act on."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from provision.agent.errors import Failure
@@ -12,13 +12,25 @@ from provision.cluster.site import shared_folders
 from provision.cluster.slots import job_host, training_nodes
 from provision.cluster.training import kit_file
 from provision.doctor import allreduce, gpu_stack, logins, marks, pairs
-from provision.doctor.checks import containers, gpus, names, network, storage
-from provision.doctor.findings import Diagnosis, Finding, in_order
-from provision.doctor.patient import Patient
+from provision.doctor.checks import containers, counters, gpus, names, network, pci, rdma, storage
+from provision.doctor.findings import Diagnosis, Finding, Remark, in_order
+from provision.doctor.patient import Patient, some
 from provision.doctor.ward import Ward
 from provision.jobs.roster import Roster
 
-_PARTS = ("links", "infiniband", "engine", "own_registry", "gpu_health", "xids", "firewall", "use")
+_PARTS = (
+    *("links", "infiniband", "engine", "own_registry", "gpu_health", "xids", "firewall", "use"),
+    *("pci", "roce_gids", "gpudirect", "persistence", "error_counters"),
+)
+_HARDWARE_CHECKS = (
+    rdma.unloaded_cards,
+    rdma.roce_gids,
+    rdma.gpudirect,
+    pci.acs,
+    pci.iommu,
+    pci.link_widths,
+    gpus.persistence,
+)
 _KIT = ("job.sh", "launch.sh", "enter.sh", "cuda_check.py", "rdma_check.py")
 _OF_THE_PATH = (
     "hostname",
@@ -36,6 +48,7 @@ class Examination:
         self._ward = Ward(roster)
         self._findings: list[Finding] = []
         self._notes: list[str] = []
+        self._remarks: dict[str, dict[str, None]] = {}  # text -> its nodes, in order
         self._busy_ports: set[int] = set()
 
     def run(self) -> Diagnosis:
@@ -61,6 +74,8 @@ class Examination:
         for check in (gpus.in_containers, containers.limits, containers.images, gpus.likeness, containers.unread):
             self._findings += check(ward.patients)
         self._findings += gpu_stack.check(ward, self._without("driver", "container-gpus", "fabric-manager"))
+        for hardware_check in _HARDWARE_CHECKS:
+            self._add(hardware_check(ward.patients))
         self._findings += containers.registry(self._without(*_OF_THE_PATH, "docker"))
         self._tell("trying logins and storage")
         self._findings += logins.as_root(ward, self._without(*_OF_THE_PATH))
@@ -69,12 +84,28 @@ class Examination:
             self._findings += marks.try_folder(ward, [one for one in ward.patients if folder in _folders(one)], folder)
         links = [] if "speed" in self._skipped else self._measure()
         ward.leave()
+        measured = None if "all-reduce" in self._skipped else self._all_reduce()
+        self._compare_counters()
         self._findings[:0] = (
             Finding([name], "error", "unreachable", why.cause, why.fix) for name, why in ward.lost.items()
         )
-        measured = None if "all-reduce" in self._skipped else self._all_reduce()
         self._tell("")
-        return Diagnosis(in_order(self._findings), self._names, links, measured, self._notes)
+        remarks = [f"{some(list(nodes))}: {text}." for text, nodes in self._remarks.items()]
+        return Diagnosis(in_order(self._findings), self._names, links, measured, [*remarks, *self._notes])
+
+    def _add(self, results: Iterable[Finding | Remark]) -> None:
+        for result in results:
+            if isinstance(result, Remark):
+                self._remarks.setdefault(result.text, {})[result.node] = None
+            else:
+                self._findings.append(result)
+
+    def _compare_counters(self) -> None:
+        """Last, so that the speed test and the all-reduce have loaded the links in between."""
+        ward = self._ward
+        with_counters = [one for one in ward.patients if any(one.seen.get("error_counters", {}).values())]
+        later = ward.each(with_counters, lambda one: ward.call(one.name, "error_counters"))
+        self._add(counters.growing(ward.patients, later))
 
     def _tell(self, doing: str) -> None:
         self._roster.emit(Progress("doctor", doing))

@@ -20,13 +20,21 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """Something that would be a fault on another machine, and why it is none on this one."""
+
+    node: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Diagnosis(Event):
     event = "diagnosis"
     findings: Sequence[Finding]
     nodes: Sequence[str]
     links: Sequence[Mapping[str, Any]]  # "from", "to" and "bits" a second
     allreduce: Mapping[str, Any] | None  # as trainer/allreduce.py prints it
-    notes: Sequence[str]  # what was left out, and why
+    notes: Sequence[str]  # what was left out or does not matter here, and why
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:

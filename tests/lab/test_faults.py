@@ -25,7 +25,7 @@ OPT_IN_PHASES = ("install_driver", "load_driver", "attach", "populate", "lead", 
 OPT_IN_KINDS = (
     *("Dropped", "Export", "FirewallPeers", "Group", "Mount", "Sysctl", "TimeSync", "User", "UserAccess", "UserGroups"),
     *("DriverHold", "DriverVersion", "Reboot", "DistributionMirror", "DnfRepository"),
-    *("BundledDriverVersion", "BundledPackages", "BundledRepository", "MirroredImage"),
+    *("BundledDriverVersion", "BundledPackages", "BundledRepository", "MirroredImage", "KernelModules"),
     *(kind for kind in KINDS if kind.startswith("Kubernetes")),
 )
 INSTALLING = threading.Lock()  # an inventory is written from all hosts, so none may be half erased

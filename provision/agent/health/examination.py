@@ -56,6 +56,10 @@ class Examination:
         found = readings.read(["use", "gpu_health"], 20)
         return bool(found["errors"] or found["use"]["claims"] or found["gpu_health"]["users"])
 
+    def error_counters(self) -> dict[str, Any] | None:
+        counters: dict[str, Any] | None = readings.read(["error_counters"], 20).get("error_counters")
+        return counters
+
     def do(self, what: str, on_the_node: bool = False, **arguments: Any) -> Any:
         """One of inside.STEPS: in the container if there is one. None if that has gone."""
         if on_the_node or not self._inside:

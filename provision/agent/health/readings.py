@@ -7,32 +7,25 @@ import os
 import re
 from typing import Any, Callable, Sequence
 
-from .. import disk, docker, gpus, images, paths, probes, process, registry
+from .. import disk, docker, gpus, images, paths, probes, process, rdma, registry, sysfs
 from ..errors import Failure
 from ..jobs import claims
-from . import wires
+from . import pci, rdma_ports, wires
 
 _GPU_FIELDS = "uuid,ecc.errors.uncorrected.volatile.total"
 _PORT_FIELDS = ("state", "phys_state", "rate", "link_layer")
 
 
-def _value(path: str) -> str:
-    try:
-        return (disk.read(path) or "").strip()
-    except OSError:  # a link that is down has no speed
-        return ""
-
-
 def links() -> dict[str, Any]:
     folders = glob.glob("/sys/class/net/*")
-    return {os.path.basename(one): {key: _value(f"{one}/{key}") for key in ("mtu", "speed")} for one in folders}
+    return {os.path.basename(one): {key: sysfs.text(f"{one}/{key}") for key in ("mtu", "speed")} for one in folders}
 
 
 def infiniband(root: str = "/sys/class/infiniband") -> dict[str, Any]:
     """Such as mlx5_0/1 -> {"state": "ACTIVE", "rate": "200 Gb/sec (4X HDR)", "interfaces": ["ens1"], ...}."""
     return {
         "/".join(port.split("/")[-3::2]): {
-            **{key: _value(f"{port}/{key}").rpartition(": ")[2] for key in _PORT_FIELDS},
+            **{key: sysfs.text(f"{port}/{key}").rpartition(": ")[2] for key in _PORT_FIELDS},
             "interfaces": _interfaces(port),
         }
         for port in sorted(glob.glob(f"{root}/*/ports/*"))
@@ -43,7 +36,9 @@ def _interfaces(port: str) -> list[str]:
     """A card lists those of all its ports, which it counts from 0 there."""
     card, _, number = port.rpartition("/ports/")
     every = sorted(glob.glob(f"{card}/device/net/*"))
-    own = [one for one in every if _value(f"{one}/dev_port") == str(int(number) - 1)]
+    if not every and (parent := sysfs.text(f"{card}/parent")):  # soft RoCE
+        return [parent]
+    own = [one for one in every if sysfs.text(f"{one}/dev_port") == str(int(number) - 1)]
     return [os.path.basename(one) for one in own or every]
 
 
@@ -107,9 +102,29 @@ def gpu_health() -> dict[str, Any]:
 
 def fabric_manager(processes: str = "/proc") -> str:
     """Its state. It may run with no unit, as in a driver container. The kernel cuts its name to 15 letters."""
-    if any(_value(path) == "nv-fabricmanage" for path in glob.glob(f"{processes}/[0-9]*/comm")):
+    if any(sysfs.text(path) == "nv-fabricmanage" for path in glob.glob(f"{processes}/[0-9]*/comm")):
         return "active"
     return process.run(["systemctl", "is-active", "nvidia-fabricmanager"]).out.strip()
+
+
+def persistence() -> dict[str, Any]:
+    """By UUID. A GPU that cannot say is left out."""
+    if not gpus.on_pci_bus():
+        return {}
+    query = "--query-gpu=uuid,persistence_mode,display_active"
+    table = process.run(["nvidia-smi", query, "--format=csv,noheader,nounits"], 15).out
+    return {
+        uuid: {"is_on": mode == "Enabled", "has_display": display == "Enabled"}
+        for uuid, mode, display in re.findall(r"(?m)^(GPU-\S+), (Enabled|Disabled), (.*)", table)
+    }
+
+
+def gpudirect() -> dict[str, bool]:
+    return {"dma_buf": rdma.has_dma_buf(os.uname().release), "peer_memory": rdma.has_peer_memory()}
+
+
+def error_counters() -> dict[str, Any]:
+    return {"ports": rdma_ports.error_counters(), "pci": pci.error_counters()}
 
 
 def xids() -> list[str]:
@@ -130,7 +145,12 @@ def use() -> dict[str, Any]:
 
 
 _PARTS: dict[str, Callable[[], Any]] = {
-    part.__name__: part for part in (links, infiniband, engine, own_registry, gpu_health, xids, firewall, use)
+    **{part.__name__: part for part in (links, infiniband, engine, own_registry, gpu_health, xids, firewall, use)},
+    "persistence": persistence,
+    "gpudirect": gpudirect,
+    "error_counters": error_counters,
+    "pci": pci.topology,
+    "roce_gids": rdma_ports.roce_gids,
 }
 
 

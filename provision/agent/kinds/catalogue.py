@@ -17,6 +17,7 @@ from .images import Image, MirroredImage, PublishedImage, PulledImage, RefilledI
 from .kubernetes_cluster import KubernetesDepartures, KubernetesMembers, KubernetesObjects, KubernetesTicket
 from .kubernetes_node import KubernetesGpus, KubernetesNode, KubernetesReady
 from .lists import Dropped
+from .modules import KernelModules
 from .mounts import Mount
 from .operators import KubernetesOperator
 from .packages import Packages
@@ -50,6 +51,7 @@ __all__ = [
     "HostsFile",
     "Image",
     "JsonKeys",
+    "KernelModules",
     "KeyPair",
     "KubernetesDepartures",
     "KubernetesGpus",

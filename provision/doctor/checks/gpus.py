@@ -6,7 +6,8 @@ from typing import Any
 
 from provision.agent.errors import Failure
 from provision.agent.jobs.offers import usable
-from provision.doctor.findings import Finding
+from provision.agent.rdma import is_consumer_gpu
+from provision.doctor.findings import Finding, Remark
 from provision.doctor.patient import Patient, odd_ones, some
 
 # NVIDIA's codes for faults of the hardware. Most others are a program's own.
@@ -76,6 +77,28 @@ def _xids(patient: Patient) -> Iterator[Finding]:
                 yield Finding([patient.name], "warning", "xid", cause, f"Unless it has been reset since: {fix}", [line])
             else:
                 yield Finding([patient.name], "error", "xid", cause, fix, [line])
+
+
+def persistence(patients: Sequence[Patient]) -> Iterator[Finding | Remark]:
+    """Without it, the driver shuts a GPU down after its last program, unless something else holds it open."""
+    for patient in patients:
+        states = patient.seen.get("persistence", {})
+        off = [gpu for gpu in patient.gpus if gpu["uuid"] in states and not states[gpu["uuid"]]["is_on"]]
+        if not off:
+            continue
+        if patient.seen.get("gpu_health", {}).get("fabric_manager") == "active":
+            yield Remark(patient.name, "persistence mode is off, but the fabric manager keeps the GPUs initialised")
+        elif all(states[gpu["uuid"]]["has_display"] for gpu in off):
+            yield Remark(patient.name, "persistence mode is off, but a display keeps the GPU initialised")
+        elif len(off) == 1 or all(is_consumer_gpu(gpu["name"]) for gpu in off):
+            yield Remark(patient.name, "persistence mode is off, which here only delays a job's start a little")
+        else:
+            cause = (
+                f"persistence mode is off on {len(off)} GPUs, so every job and every nvidia-smi on the idle node "
+                "waits for the driver to initialise them again"
+            )
+            fix = "Run `nvidia-smi -pm 1` there, and have nvidia-persistenced start at boot with persistence mode on."
+            yield Finding([patient.name], "warning", "persistence", cause, fix)
 
 
 def likeness(patients: Sequence[Patient]) -> Iterator[Finding]:

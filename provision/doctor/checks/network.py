@@ -9,6 +9,7 @@ from provision.doctor.findings import Finding
 from provision.doctor.patient import Patient, odd_ones, some
 
 _CLOCK_WARNING, _CLOCK_ERROR = 2, 300
+ADD_RDMA_ROLE = "Add `rdma` to cluster_roles, and run `gpufab bootstrap`."
 
 
 def _link(patient: Patient, key: str, interface: str = "") -> int | None:
@@ -69,6 +70,12 @@ def _active(patient: Patient, fabric: str = "InfiniBand") -> list[Any]:
     return [one for one in _ports(patient, fabric).values() if one["state"] == "ACTIVE"]
 
 
+def ports_in_use(patient: Patient) -> dict[str, Any]:
+    """The active InfiniBand ports, or where there is none, the active RoCE ports."""
+    fabric = "InfiniBand" if _active(patient) else "RoCE"
+    return {name: port for name, port in _ports(patient, fabric).items() if port["state"] == "ACTIVE"}
+
+
 def _states(patient: Patient, fabric: str = "InfiniBand") -> list[str]:
     return [f"{port}: {one['state']}, {one['phys_state']}" for port, one in _ports(patient, fabric).items()]
 
@@ -112,7 +119,7 @@ def infiniband(patients: Sequence[Patient]) -> Iterator[Finding]:
     for patient in filter(_lacks_subnet_manager, patients):
         cause, fix = (
             "its InfiniBand has a link, but no subnet manager has set it up",
-            "Start opensm, or the switch's own.",
+            "Start the switch's own, or give one host the role `rdma` and `rdma_subnet_manager: true`.",
         )
         yield Finding([patient.name], "error", "infiniband", cause, fix, _states(patient))
     for count in sorted({len(one.facts["gpu_buses"]) for one in patients}):
@@ -130,7 +137,7 @@ def infiniband(patients: Sequence[Patient]) -> Iterator[Finding]:
         if not has_ports:
             cause = "it shows no InfiniBand port, and most nodes do"
             yield Finding(
-                [patient.name], "warning", "infiniband", cause, "If it has a card, load its driver (mlx5_ib)."
+                [patient.name], "warning", "infiniband", cause, "If it has a card, the role `rdma` loads its driver."
             )
 
 
