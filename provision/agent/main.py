@@ -189,6 +189,10 @@ class Agent:
             return getattr(requests, method)(**arguments)
         if step == "examine":
             return getattr(self._examination, arguments.pop("how"))(**arguments)
+        if step == "telemetry":
+            from .health import telemetry
+
+            return telemetry.STEPS[arguments.pop("how")](**arguments)
         return getattr(Requests(self._link, self._ssh_connection), step)(**arguments)
 
 

@@ -13,6 +13,7 @@ import click
 from provision.cli import output
 from provision.cli.bootstrap import bootstrap
 from provision.cli.bundle import bundle
+from provision.cli.burn_in import burn_in
 from provision.cli.cache import cache
 from provision.cli.common import Invocation, inventory_option, json_option
 from provision.cli.doctor import doctor
@@ -50,6 +51,7 @@ _OPEN_FILES = 10_240  # the most that macOS grants
         explain,
         status,
         scaling,
+        burn_in,
         render,
         kubeconfig,
         shell,

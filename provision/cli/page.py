@@ -1,4 +1,4 @@
-"""`--report`, which `doctor` and `scaling` share."""
+"""`--report`, which `doctor`, `scaling` and `burn-in` share."""
 
 import os
 import stat

@@ -7,6 +7,8 @@ from typing import Any
 
 import jinja2
 
+from provision.burn_in import tables as burn_in_tables
+from provision.burn_in.results import BurnIn
 from provision.doctor.findings import Diagnosis
 from provision.doctor.patient import some
 from provision.page import chart
@@ -26,7 +28,7 @@ def of_diagnosis(diagnosis: Diagnosis, clean: Clean) -> str:
     sweeps = []
     if done := diagnosis.allreduce:
         sweeps = [Sweep(len({rank["node"] for rank in done["ranks"]}), None, done["backend"], done["sizes"])]
-    return _render(
+    return _network_page(
         clean,
         diagnosis,
         sweeps,
@@ -42,7 +44,7 @@ def of_diagnosis(diagnosis: Diagnosis, clean: Clean) -> str:
 def of_scaling(result: Scaling, clean: Clean) -> str:
     caps = list(dict.fromkeys(one.cap for one in result.points))
     ranks = counted(result.per_node, "GPU rank" if result.on_gpus else "CPU rank")
-    return _render(
+    return _network_page(
         clean,
         result,
         result.allreduce,
@@ -52,6 +54,21 @@ def of_scaling(result: Scaling, clean: Clean) -> str:
         conclusion=result.conclusion,
         training_charts=_training_charts(result.points, caps),
         training_rows=tables.of_points(result.points) if result.points else [],
+    )
+
+
+def of_burn_in(result: BurnIn, clean: Clean) -> str:
+    return _render(
+        "burn_in.html",
+        clean,
+        result=result,
+        verb="burn-in",
+        subject=burn_in_tables.subject(result),
+        conclusion=[burn_in_tables.verdict(result)],
+        node_rows=burn_in_tables.of_nodes(result),
+        gpu_rows=burn_in_tables.of_gpus(result),
+        allreduce_rows=burn_in_tables.of_allreduces(one for one in result.allreduce if one.scope != "pair"),
+        pair_rows=burn_in_tables.of_allreduces(one for one in result.allreduce if one.scope == "pair"),
     )
 
 
@@ -99,11 +116,25 @@ def _allreduce_chart(sweeps: Sequence[Sweep], caps: Sequence[int | None]) -> Cha
     return chart.draw("Bus bandwidth", "Message size", series, lambda count: size(int(count)), rate, log_y=True)
 
 
-def _render(
+def _network_page(
     clean: Clean, result: Diagnosis | Scaling, sweeps: Sequence[Sweep], caps: Sequence[int | None], **values: Any
 ) -> str:
-    """Every string that reaches the page goes through `clean`, and is then escaped."""
     sweeps = [sweep for sweep in sweeps if all(one["bits"] for one in sweep.sizes)]  # a lone rank sends nothing
+    return _render(
+        "network.html",
+        clean,
+        **values,
+        result=result,
+        heat=heat_map(result.nodes, result.links),
+        sweeps=sweeps,
+        sweep_chart=sweeps and _allreduce_chart(sweeps, caps),
+        sweep_rows=tables.of_sweeps(sweeps),
+        frame=chart,
+    )
+
+
+def _render(template: str, clean: Clean, **values: Any) -> str:
+    """Every string that reaches the page goes through `clean`, and is then escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or ""),
         autoescape=True,
@@ -112,14 +143,8 @@ def _render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html").render(
+    return environment.get_template(template).render(
         **values,
-        result=result,
-        heat=heat_map(result.nodes, result.links),
-        sweeps=sweeps,
-        sweep_chart=sweeps and _allreduce_chart(sweeps, caps),
-        sweep_rows=tables.of_sweeps(sweeps),
-        frame=chart,
         clean=clean,
         some=some,
         counted=counted,
