@@ -21,7 +21,11 @@ def lab() -> None:
 
 @lab.command()
 @click.option("--hosts", default=3, show_default=True, metavar="N", help="How many hosts to boot.")
-@click.option("--suite", default="bookworm", show_default=True, help="Debian release: bookworm or trixie.")
+@click.option("--suite", default="bookworm", show_default=True, help="Debian release: bookworm, trixie or forky.")
+@click.option("--vm", is_flag=True, help="Boot QEMU guests, each with its own kernel, in place of containers.")
+@click.option("--pcie-root-port", is_flag=True, help="With --vm: put the network card behind a PCIe root port.")
+@click.option("--iommu", is_flag=True, help="With --vm: give each guest an IOMMU.")
+@click.option("--preinstall", multiple=True, metavar="PACKAGE", help="With --vm: a Debian package that guests have from the start. Repeatable.")
 @click.option("--horovod", is_flag=True, help="Also build Horovod, which takes minutes the first time.")
 @click.option(
     "--inventory",
@@ -32,7 +36,7 @@ def lab() -> None:
 )
 @json_option
 @pass_invocation
-def up(invocation: Invocation, hosts: int, suite: str, horovod: bool, inventory: Path) -> None:
+def up(invocation: Invocation, hosts: int, suite: str, vm: bool, pcie_root_port: bool, iommu: bool, preinstall: tuple[str, ...], horovod: bool, inventory: Path) -> None:
     """Boot the hosts and write their inventory."""
     import provision.lab
     from provision.lab.inventory import check_writable
@@ -41,7 +45,7 @@ def up(invocation: Invocation, hosts: int, suite: str, horovod: bool, inventory:
         _print(invocation, message, event="progress", message=message)
 
     check_writable(inventory)
-    running = provision.lab.up(hosts, suite, wheels="horovod" if horovod else "torch", say=say)
+    running = provision.lab.up(hosts, suite, wheels="horovod" if horovod else "torch", vm=vm, pcie_root_port=pcie_root_port, iommu=iommu, preinstalled=preinstall, say=say)
     running.write_inventory(inventory)
     _leave_fabfile(inventory.parent)
     command = f"fab -i {shlex.quote(inventory.name)} bootstrap"
@@ -94,14 +98,15 @@ def _describe(running: "Lab") -> tuple[str, dict[str, object]]:
         for host in running.hosts
     }
     serving = running.is_serving()
+    kind = {None: "", "kvm": ", in guests under KVM", "tcg": ", in emulated guests (KVM does not work here)"}
     lines = [
-        f"The lab is up, on Debian {running.suite}.",
+        f"The lab is up, on Debian {running.suite}{kind[running.accelerator]}.",
         *(f"  {name:<8} {host['address']:<13} {host['state']}" for name, host in hosts.items()),
         f"Packages and images come from {running.url}."
         if serving
         else "Its package server has stopped. `gpufab lab up` starts it again.",
     ]
-    facts = {"state": "up", "suite": running.suite, "url": running.url, "serving": serving, "hosts": hosts}
+    facts = {"state": "up", "suite": running.suite, "accelerator": running.accelerator, "url": running.url, "serving": serving, "hosts": hosts}
     return "\n".join(lines), facts
 
 

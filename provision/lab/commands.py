@@ -45,12 +45,12 @@ def run(
     return done.stdout
 
 
-def start(group: str, argv: Argv, *, log: Path, env: Mapping[str, str] | None = None) -> None:
+def start(group: str, argv: Argv, *, log: Path, env: Mapping[str, str] | None = None, cwd: Path = Path("/")) -> None:
     """Start a program that outlives the caller. It is in its group by the time this returns."""
     with log.open("ab") as output:
         subprocess.run(
             _inside(group, ["setsid", "--fork", *argv]),
-            cwd="/",
+            cwd=cwd,
             env={**environment(), **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=output,

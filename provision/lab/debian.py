@@ -18,6 +18,13 @@ _HOST_PACKAGES = (
     "systemd",
     "systemd-sysv",
 )
+_MORE_HOST_PACKAGES = {
+    # The first five were essential in earlier releases.
+    "forky": ("hostname", "login", "mount", "passwd", "util-linux", "rust-coreutils", "sudo-rs"),
+}
+_SUITE_SCRIPTS = {"forky": layout.FILES / "finish-forky-root.sh"}
+# Testing's Release file expires within a week, and a mirror's copy may be older. Its signature is still checked.
+_APT_OPTIONS = {"forky": ('Acquire::Check-Valid-Until "false";',)}
 # Never apparmor: a host would load its profiles into this machine's kernel.
 _OFFERED = (
     "ca-certificates",
@@ -46,6 +53,7 @@ _FOR_DEFAULT_IMAGE = (
 _OFFERED_IN = {
     "bookworm": (*_OFFERED, *_FOR_DEFAULT_IMAGE, "busybox", "docker-registry"),
     "trixie": (*_OFFERED, "docker-buildx", "docker-cli"),
+    "forky": (*_OFFERED, "docker-buildx", "docker-cli"),
 }
 _DPKG_OPTIONS = (
     "force-unsafe-io",
@@ -59,9 +67,26 @@ def host_root(suite: str, say: Callable[[str], None]) -> Path:
 
     def build(folder: Path) -> None:
         say(f"Building the {suite} host system")
-        bootstrap(folder, suite, _HOST_PACKAGES, script)
+        bootstrap(folder, suite, host_packages(suite), script)
+        finish_for_suite(folder, suite)
 
-    return cached(f"host-{suite}", root_recipe(suite, _HOST_PACKAGES, script), build)
+    return cached(f"host-{suite}", (*root_recipe(suite, host_packages(suite), script), *suite_recipe(suite)), build)
+
+
+def host_packages(suite: str) -> tuple[str, ...]:
+    """What a blank host has."""
+    return (*_HOST_PACKAGES, *_MORE_HOST_PACKAGES.get(suite, ()))
+
+
+def finish_for_suite(root: Path, suite: str) -> None:
+    """Run the script that only this suite's hosts need, if it has one."""
+    if suite in _SUITE_SCRIPTS:
+        commands.run(["chroot", root, "/bin/sh", "-euc", _SUITE_SCRIPTS[suite].read_text()])
+
+
+def suite_recipe(suite: str) -> tuple[str, ...]:
+    """Everything that decides what `finish_for_suite` does."""
+    return (_SUITE_SCRIPTS[suite].read_text(),) if suite in _SUITE_SCRIPTS else ()
 
 
 def repository(suite: str, say: Callable[[str], None], others: Sequence[str] = ()) -> Path:
@@ -93,7 +118,7 @@ def bootstrap(root: Path, suite: str, packages: Sequence[str], script: Path) -> 
     commands.run(["chroot", root, "/bin/sh", "-euc", script.read_text()], env={"USER_NAME": layout.USER})
 
 
-def root_recipe(suite: str, packages: Sequence[str], script: Path) -> object:
+def root_recipe(suite: str, packages: Sequence[str], script: Path) -> tuple[object, ...]:
     """Everything that decides what `bootstrap` makes."""
     return (_apt_source(suite), packages, _DPKG_OPTIONS, layout.USER, script.read_text())
 
@@ -104,11 +129,12 @@ def _apt_source(suite: str) -> str:
 
 def _mmdebstrap(root: Path, suite: str, packages: Sequence[str], options: Sequence[str]) -> None:
     mirror = machine.debian_mirror()
+    apt_options = ('Acquire::Retries "3";', *_APT_OPTIONS.get(suite, ()), *machine.apt_proxies())
     commands.run(
         [
             *("unshare", "--mount"),  # its mounts then vanish with it, even if it is killed
             *("mmdebstrap", "--mode=root", "--format=directory", f"--include={','.join(packages)}"),
-            *(f"--aptopt={line}" for line in ('Acquire::Retries "3";', *machine.apt_proxies())),
+            *(f"--aptopt={line}" for line in apt_options),
             *options,
             suite,
             root,

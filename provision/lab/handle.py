@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from provision.errors import InputError
-from provision.lab import debian, hosts, images, inventory, layout, supplies
+from provision.lab import debian, images, inventory, layout, supplies
 from provision.lab.hosts import Host
+from provision.lab.qemu import VmOptions
 
 
 def silently(message: str) -> None:
@@ -20,6 +21,7 @@ class Lab:
     hosts: tuple[Host, ...]
     suite: str
     wheels: str
+    vm: VmOptions | None = None  # None if the hosts are containers
 
     user = layout.USER
     url = layout.URL
@@ -32,6 +34,11 @@ class Lab:
     def password(self) -> str:
         """The user's password, for SSH and for sudo."""
         return layout.password_file().read_text().strip()
+
+    @property
+    def accelerator(self) -> str | None:
+        """What runs the guests: "kvm", or "tcg" for software emulation. None if the hosts are containers."""
+        return layout.accelerator_file().read_text() if self.vm else None
 
     @property
     def served(self) -> Path:
@@ -57,27 +64,27 @@ class Lab:
 
     def run(self, name: str, argv: Sequence[str], input: str | None = None) -> subprocess.CompletedProcess[str]:
         """Run a command in a host as root, without SSH. The caller checks the exit code."""
-        return hosts.run(self.host(name), argv, input)
+        return self.host(name).run(argv, input)
 
     def is_on(self, name: str) -> bool:
-        return hosts.is_on(self.host(name))
+        return self.host(name).is_on()
 
     def is_serving(self) -> bool:
         return supplies.is_serving()
 
     def reboot(self, name: str) -> None:
         """Shut a host down in good order, and wait until it has booted again."""
-        hosts.reboot(self.host(name))
+        self.host(name).reboot()
 
     def power_off(self, name: str) -> None:
-        """Pull the plug: the host falls silent at once, and keeps its disk."""
-        hosts.power_off(self.host(name))
+        """Pull the plug: the host falls silent at once, and keeps its disk. A guest loses what it had not flushed."""
+        self.host(name).power_off()
 
     def power_on(self, name: str) -> None:
         host = self.host(name)
-        if not hosts.is_on(host):
-            hosts.start(host)
-        hosts.await_boot(host)
+        if not host.is_on():
+            host.start()
+        host.await_boot()
 
     def partition(self, name: str, others: Sequence[str] | None = None, healed: bool = False) -> None:
         """Make a host and `others` (default: all hosts, and this machine) hear only silence from each other."""
@@ -86,16 +93,15 @@ class Lab:
         for host, address in deaf + [(self.host(name), layout.MACHINE_ADDRESS)] * (others is None):
             # Frames to a hardware address that nobody has are dropped with no error to either side.
             nobody = [] if healed else ["lladdr", "02:ff:00:00:00:00", "nud", "permanent"]
-            if hosts.is_on(host):
-                hosts.run(
-                    host, ["ip", "neighbour", "delete" if healed else "replace", address, *nobody, "dev", "eth0"], None
-                )
+            if host.is_on():
+                host.run(["ip", "neighbour", "delete" if healed else "replace", address, *nobody, "dev", "eth0"])
 
     def reinstall(self, name: str, disk_mb: int | None = None) -> None:
         """Make a host blank again, with new host keys and an empty PCI bus."""
-        hosts.erase(self.host(name))
         if disk_mb:
-            hosts.limit_disk(self.host(name), disk_mb)
+            self.host(name).limit_disk(disk_mb)
+        else:
+            self.host(name).erase()
         self.power_on(name)
 
     def offer(self, *packages: str) -> None:
@@ -104,9 +110,10 @@ class Lab:
         link = self.served / "apt" / name
         if not link.exists():
             link.symlink_to(debian.repository(self.suite, silently, packages))
-        for host in filter(hosts.is_on, self.hosts):
-            source = f"deb [trusted=yes] {self.url}/apt/{name} ./\n"
-            hosts.run(host, ["tee", f"/etc/apt/sources.list.d/lab-{name}.list"], source)
+        source = f"deb [trusted=yes] {self.url}/apt/{name} ./\n"
+        for host in self.hosts:
+            if host.is_on():
+                host.run(["tee", f"/etc/apt/sources.list.d/lab-{name}.list"], source)
 
     def image_archive(self, kind: str) -> Path:
         """The "registry", "python" or "sshd" image as a file for `docker load`, built on first use."""

@@ -5,7 +5,7 @@ from ipaddress import IPv4Network
 from pathlib import Path
 
 NAME = "gpufab-lab"  # of its cgroup, and of this machine's link to its bridge
-SUITES = ("bookworm", "trixie")
+SUITES = ("bookworm", "trixie", "forky")
 USER = "ops"
 MAX_HOSTS = 200
 
@@ -51,6 +51,11 @@ def key_file() -> Path:
 
 def password_file() -> Path:
     return running() / "password"
+
+
+def accelerator_file() -> Path:
+    """Names what QEMU runs the guests with: kvm or tcg."""
+    return running() / "accelerator"
 
 
 def kubelet_mark() -> Path:

@@ -1,18 +1,23 @@
 """Bringing the machine's one lab up and down."""
 
+import dataclasses
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from provision.errors import GpufabError, InputError
 from provision.lab import cgroups, commands, layout, machine, network, supplies
+from provision.lab.containers import Container
+from provision.lab.guests import Guest
 from provision.lab.handle import Lab, silently
-from provision.lab.hosts import Host, await_boot, is_on, release_disk, start
+from provision.lab.hosts import name_and_address, release_disk
+from provision.lab.qemu import VmOptions
 
 _WHEELS = ("none", "torch", "horovod")
 
@@ -23,14 +28,22 @@ def up(
     *,
     wheels: str = "none",
     kubelet: bool = False,
+    vm: bool = False,
+    pcie_root_port: bool = False,
+    iommu: bool = False,
+    preinstalled: Sequence[str] = (),
     say: Callable[[str], None] = silently,
 ) -> Lab:
     """Boot blank hosts. A running lab of the same shape is kept, and what has stopped in it is started.
 
-    With `kubelet`, the hosts of a new lab can run one.
+    With `kubelet`, the hosts of a new lab can run one. With `vm`, they are QEMU guests; `VmOptions` explains the
+    three options after it.
     """
-    lab = _describe(hosts, suite, wheels)
-    if reason := machine.why_not():
+    options = VmOptions(pcie_root_port=pcie_root_port, iommu=iommu, preinstalled=tuple(preinstalled))
+    if not vm and options != VmOptions():
+        raise InputError("Only guests can have a PCIe root port, an IOMMU or preinstalled packages.", "Add --vm.")
+    lab = _describe(hosts, suite, wheels, options if vm else None)
+    if reason := machine.why_not(vm):
         raise GpufabError(*reason.split("\n", 1))
     with _exclusively():
         if current := status():
@@ -38,7 +51,7 @@ def up(
             _start(lab, say)
             return lab
         _remove()  # whatever a crash left
-        machine.install_prerequisites(say)
+        machine.install_prerequisites(say, vm)
         try:
             _create(lab, say)
             if kubelet:
@@ -67,7 +80,11 @@ def status() -> Lab | None:
     _require_root()
     if not _record().exists():
         return None
-    return _describe(**json.loads(_record().read_text()))
+    record = json.loads(_record().read_text())
+    vm = None
+    if saved := record.get("vm"):
+        vm = VmOptions(saved["pcie_root_port"], saved["iommu"], tuple(saved["preinstalled"]))
+    return _describe(record["hosts"], record["suite"], record["wheels"], vm)
 
 
 def has_remains() -> bool:
@@ -75,22 +92,41 @@ def has_remains() -> bool:
     return layout.POINTER.is_symlink() or network.exists() or cgroups.exists() or os.path.exists(layout.running())
 
 
-def _describe(hosts: int, suite: str, wheels: str) -> Lab:
+def _describe(hosts: int, suite: str, wheels: str, vm: VmOptions | None) -> Lab:
     if not 1 <= hosts <= layout.MAX_HOSTS:
         raise InputError(f"A lab cannot have {hosts} hosts.", f"Ask for 1 to {layout.MAX_HOSTS}.")
     if suite not in layout.SUITES:
-        raise InputError(f"The lab has no suite called {suite!r}.", f"Use {' or '.join(layout.SUITES)}.")
+        raise InputError(f"The lab has no suite called {suite!r}.", f"Use one of {', '.join(layout.SUITES)}.")
     if wheels not in _WHEELS:
         raise InputError(f"The lab has no wheels called {wheels!r}.", f"Use one of {', '.join(_WHEELS)}.")
-    return Lab(tuple(Host.numbered(number) for number in range(1, hosts + 1)), suite, wheels)
+    places = [name_and_address(number) for number in range(1, hosts + 1)]
+    if vm is None:
+        return Lab(tuple(Container(name, address) for name, address in places), suite, wheels)
+    for package in vm.preinstalled:
+        if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+", package):
+            raise InputError(f"{package!r} is not the name of a Debian package.", "Name one package at a time.")
+    return Lab(tuple(Guest(name, address, vm) for name, address in places), suite, wheels, vm)
 
 
 def _refuse_another_shape(current: Lab, wanted: Lab) -> None:
-    if (current.hosts, current.suite) != (wanted.hosts, wanted.suite):
+    if (current.hosts, current.suite, current.vm) != (wanted.hosts, wanted.suite, wanted.vm):
         raise InputError(
-            f"A lab is already up, with --hosts {len(current.hosts)} --suite {current.suite}.",
+            f"A lab is already up, with {_flags(current)}.",
             "There is one lab per machine. Run `gpufab lab down` first.",
         )
+
+
+def _flags(lab: Lab) -> str:
+    """The options of `gpufab lab up` that ask for this lab."""
+    flags = [f"--hosts {len(lab.hosts)}", f"--suite {lab.suite}"]
+    if lab.vm:
+        flags.append("--vm")
+        if lab.vm.pcie_root_port:
+            flags.append("--pcie-root-port")
+        if lab.vm.iommu:
+            flags.append("--iommu")
+        flags += [f"--preinstall {package}" for package in lab.vm.preinstalled]
+    return " ".join(flags)
 
 
 def _create(lab: Lab, say: Callable[[str], None]) -> None:
@@ -100,7 +136,7 @@ def _create(lab: Lab, say: Callable[[str], None]) -> None:
     # A letter first, so that no YAML reader takes it for a number.
     layout.password_file().write_text(f"lab-{secrets.token_hex(8)}\n")
     commands.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", layout.NAME, "-f", layout.key_file()])
-    supplies.prepare(lab.suite, say)
+    supplies.prepare(lab.suite, lab.vm, say)
     network.create()
 
 
@@ -111,15 +147,16 @@ def _start(lab: Lab, say: Callable[[str], None]) -> None:
         from provision.lab import wheels
 
         wheels.fill(lab.wheelhouse, horovod=lab.wheels == "horovod", say=say)
-    if stopped := [host for host in lab.hosts if not is_on(host)]:
+    if stopped := [host for host in lab.hosts if not host.is_on()]:
         say(f"Booting {', '.join(host.name for host in stopped)}")
     for host in stopped:
-        start(host)
+        host.start()
     for host in stopped:
-        await_boot(host)
+        host.await_boot()
     # Written last and in one step: a lab without its record is the remains of a crash.
     draft = _record().with_suffix(".draft")
-    draft.write_text(json.dumps({"hosts": len(lab.hosts), "suite": lab.suite, "wheels": lab.wheels}))
+    vm = dataclasses.asdict(lab.vm) if lab.vm else None
+    draft.write_text(json.dumps({"hosts": len(lab.hosts), "suite": lab.suite, "wheels": lab.wheels, "vm": vm}))
     draft.replace(_record())
 
 

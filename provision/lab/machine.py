@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
-from provision.lab import cgroups, commands, layout
+from provision.lab import cgroups, commands, layout, qemu
 
 _PREREQUISITES = (
     "apt-utils",
@@ -29,7 +29,7 @@ _OVERLAY = (
 )
 
 
-def why_not() -> str | None:
+def why_not(vm: bool = False) -> str | None:
     """Why the lab cannot run here and what to do instead, on two lines. None if it can."""
     if sys.platform != "linux" or not _is_debian_like():
         return f"The lab needs Debian or Ubuntu.\n{_VAGRANT}"
@@ -49,6 +49,10 @@ def why_not() -> str | None:
             f"The lab needs {layout.SUBNET}, but this machine already routes {route}.\n"
             f"Disconnect that network while the lab runs. {_VAGRANT}"
         )
+    if vm and platform.machine() != "x86_64":
+        return f"The lab's guests are x86-64, and this machine is {platform.machine()}.\nLeave out --vm."
+    if vm and not Path("/dev/net/tun").exists():
+        return "The lab's guests need /dev/net/tun, which is missing.\nRun `modprobe tun`, or leave out --vm."
     return None
 
 
@@ -63,9 +67,10 @@ def clashing_route(rows: Iterable[str]) -> str | None:
     return None
 
 
-def install_prerequisites(say: Callable[[str], None]) -> None:
+def install_prerequisites(say: Callable[[str], None], vm: bool = False) -> None:
     listing = _query(["dpkg-query", "--show", "--showformat=${Package} ${db:Status-Status}\n"]).splitlines()
-    missing = [package for package in _PREREQUISITES if f"{package} installed" not in listing]
+    needed = (*_PREREQUISITES, *qemu.PACKAGES) if vm else _PREREQUISITES
+    missing = [package for package in needed if f"{package} installed" not in listing]
     if not missing:
         return
     say(f"Installing {', '.join(missing)}")

@@ -44,6 +44,12 @@ def exists() -> bool:
     return any(name == layout.NAME for _, name in socket.if_nameindex())
 
 
+def add_tap(port: str) -> None:
+    """Give the bridge a port that QEMU can open."""
+    commands.run(on_bridge(["ip", "tuntap", "add", port, "mode", "tap"]))
+    commands.run(on_bridge(["ip", "link", "set", port, "master", BRIDGE, "up"]))
+
+
 def unplug(port: str) -> None:
     """Remove a host's link to the bridge, if it has one."""
     subprocess.run(on_bridge(["ip", "link", "delete", port]), env=commands.environment(), capture_output=True)

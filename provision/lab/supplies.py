@@ -6,17 +6,26 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from provision.errors import GpufabError
-from provision.lab import cgroups, commands, debian, images, layout, network, server
+from provision.lab import cgroups, commands, debian, guest_image, images, layout, network, qemu, server
 from provision.lab.waiting import is_listening, wait_until
 
 
-def prepare(suite: str, say: Callable[[str], None]) -> None:
+def prepare(suite: str, vm: qemu.VmOptions | None, say: Callable[[str], None]) -> None:
     """Build whatever is not cached, and link it into the running lab."""
 
     def packages() -> None:
         for name in sorted({"bookworm", suite}):  # the images are bookworm, whatever the hosts are
             _link(layout.served() / "apt" / name, debian.repository(name, say))
         mirror("registry")
+        if vm:
+            _link(layout.served() / "apt" / f"{suite}-guest", debian.repository(suite, say, guest_image.OFFERED))
+
+    def system() -> Path:
+        if vm is None:
+            return debian.host_root(suite, say)
+        image = guest_image.image(suite, vm.preinstalled, say)
+        layout.accelerator_file().write_text(qemu.choose_accelerator(image / "vmlinuz"))
+        return image
 
     def mirror(kind: str) -> None:
         repository = images.REFERENCES[kind].partition(":")[0]
@@ -25,7 +34,7 @@ def prepare(suite: str, say: Callable[[str], None]) -> None:
     layout.wheelhouse().mkdir(exist_ok=True)
     _link(layout.served() / "wheels", layout.wheelhouse())
     with ThreadPoolExecutor() as pool:
-        root = pool.submit(debian.host_root, suite, say)
+        root = pool.submit(system)
         for job in (pool.submit(packages), pool.submit(mirror, "python")):
             job.result()
         _link(layout.running() / "root", root.result())

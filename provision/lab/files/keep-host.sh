@@ -1,7 +1,7 @@
 # Boots one host, and boots it again whenever it reboots.
 #
 # Runs in the bridge's network namespace and in a mount namespace of its own, so every mount and
-# namespace made here disappears with its last process. hosts.py sets the variables in capitals.
+# namespace made here disappears with its last process. containers.py sets the variables in capitals.
 set -eu
 cd "$FOLDER"
 
