@@ -2,16 +2,21 @@
 BIN := $(CURDIR)/.venv/bin
 LAUNCHER ?= torchrun
 NP ?= 6
+PYTHON ?= python3
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,$(if $(shell command -v sudo),sudo --preserve-env=CI))
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: test test-all lint unit demo bench
+.PHONY: test test-all test-gpu lint unit demo bench
 
 test: lint unit
 	$(AS_ROOT) $(PYTEST) -p no:cacheprovider tests/lab -m 'not heavy'
 
 test-all: lint unit
-	$(AS_ROOT) $(PYTEST) -p no:cacheprovider tests/lab
+	$(AS_ROOT) $(PYTEST) -p no:cacheprovider tests/lab tests/cuda
+
+# It installs nothing, so that it runs without a network. PYTHON must have a CUDA build of torch.
+test-gpu:
+	$(PYTHON) -B -m tests.gpu
 
 lint: .venv/ready
 	$(BIN)/ruff check

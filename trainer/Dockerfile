@@ -21,8 +21,9 @@ ARG DEBIAN_FRONTEND=noninteractive
 # Host keys go in the layer that makes them, or everyone with the image would hold them. Python's own
 # images come without .pyc files, which every rank would otherwise compile at every start.
 # DeepSpeed, Triton and torch.compile run a compiler while they train, and jobs are not root.
+# Without the verbs libraries, NCCL passes over InfiniBand and RoCE and uses TCP.
 RUN set -eu; \
-    packages="openssh-server openssh-client g++ ninja-build"; \
+    packages="openssh-server openssh-client g++ ninja-build libibverbs1 ibverbs-providers librdmacm1"; \
     python=$(command -v python || command -v python3 || echo /usr/bin/python3); \
     "$python" -m pip --version >/dev/null 2>&1 || packages="$packages python3-pip"; \
     headers=$("$python" -c 'import sysconfig; print(sysconfig.get_config_var("INCLUDEPY"))' 2>/dev/null || true); \
@@ -59,3 +60,10 @@ RUN set -eu; \
 ARG HOROVOD=1
 COPY build-horovod.sh install-horovod.sh /usr/local/share/gpufab/
 RUN [ "$HOROVOD" = 0 ] || sh /usr/local/share/gpufab/install-horovod.sh
+
+# 1 where the host's driver is known to run this torch. NVIDIA's bases hold a second libcuda for older drivers, which
+# the container toolkit may put in place of the host's, and which fails on GeForce cards with error 804. The toolkit's
+# comparison of the driver with the base's CUDA release goes too: bootstrap proves instead that CUDA starts.
+ARG HOST_DRIVER_ONLY=0
+RUN [ "$HOST_DRIVER_ONLY" = 0 ] || rm -rf /usr/local/cuda*/compat
+ENV NVIDIA_DISABLE_REQUIRE=$HOST_DRIVER_ONLY

@@ -6,8 +6,10 @@ import glob
 import json
 import re
 import socket
+import subprocess
+import threading
 import time
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 from urllib.parse import quote
 
 from . import disk, paths, process
@@ -50,6 +52,23 @@ def container(name: str) -> Any:
 
 def image(reference: str) -> Any:
     return request("GET", f"/images/{reference}/json")
+
+
+def saved(reference: str, abandon: threading.Event) -> Iterator[bytes]:
+    """The image as an archive. If `docker save` fails, the archive is cut short."""
+    argv = ["docker", "save", reference]
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        assert child.stdout
+        while chunk := child.stdout.read(1 << 20):
+            if abandon.is_set():
+                raise Failure(f"saving {reference} was interrupted", "Run again.")
+            yield chunk
+
+
+def flush_store() -> None:
+    """Docker records a layer without flushing its files, so a power cut would leave an image of empty files."""
+    directories = [request("GET", "/info")["DockerRootDir"], *glob.glob("/var/lib/containerd")]
+    process.run(["sync", "--file-system", *directories], 3600).must("sync")
 
 
 def remove(name: str, grace: int = 5) -> None:

@@ -25,7 +25,12 @@ def lab() -> None:
 @click.option("--vm", is_flag=True, help="Boot QEMU guests, each with its own kernel, in place of containers.")
 @click.option("--pcie-root-port", is_flag=True, help="With --vm: put the network card behind a PCIe root port.")
 @click.option("--iommu", is_flag=True, help="With --vm: give each guest an IOMMU.")
-@click.option("--preinstall", multiple=True, metavar="PACKAGE", help="With --vm: a Debian package that guests have from the start. Repeatable.")
+@click.option(
+    "--preinstall",
+    multiple=True,
+    metavar="PACKAGE",
+    help="With --vm: a Debian package that guests have from the start. Repeatable.",
+)
 @click.option("--horovod", is_flag=True, help="Also build Horovod, which takes minutes the first time.")
 @click.option(
     "--inventory",
@@ -36,7 +41,17 @@ def lab() -> None:
 )
 @json_option
 @pass_invocation
-def up(invocation: Invocation, hosts: int, suite: str, vm: bool, pcie_root_port: bool, iommu: bool, preinstall: tuple[str, ...], horovod: bool, inventory: Path) -> None:
+def up(
+    invocation: Invocation,
+    hosts: int,
+    suite: str,
+    vm: bool,
+    pcie_root_port: bool,
+    iommu: bool,
+    preinstall: tuple[str, ...],
+    horovod: bool,
+    inventory: Path,
+) -> None:
     """Boot the hosts and write their inventory."""
     import provision.lab
     from provision.lab.inventory import check_writable
@@ -45,7 +60,16 @@ def up(invocation: Invocation, hosts: int, suite: str, vm: bool, pcie_root_port:
         _print(invocation, message, event="progress", message=message)
 
     check_writable(inventory)
-    running = provision.lab.up(hosts, suite, wheels="horovod" if horovod else "torch", vm=vm, pcie_root_port=pcie_root_port, iommu=iommu, preinstalled=preinstall, say=say)
+    running = provision.lab.up(
+        hosts,
+        suite,
+        wheels="horovod" if horovod else "torch",
+        vm=vm,
+        pcie_root_port=pcie_root_port,
+        iommu=iommu,
+        preinstalled=preinstall,
+        say=say,
+    )
     running.write_inventory(inventory)
     _leave_fabfile(inventory.parent)
     command = f"fab -i {shlex.quote(inventory.name)} bootstrap"
@@ -106,7 +130,14 @@ def _describe(running: "Lab") -> tuple[str, dict[str, object]]:
         if serving
         else "Its package server has stopped. `gpufab lab up` starts it again.",
     ]
-    facts = {"state": "up", "suite": running.suite, "accelerator": running.accelerator, "url": running.url, "serving": serving, "hosts": hosts}
+    facts: dict[str, object] = {
+        "state": "up",
+        "suite": running.suite,
+        "accelerator": running.accelerator,
+        "url": running.url,
+        "serving": serving,
+        "hosts": hosts,
+    }
     return "\n".join(lines), facts
 
 

@@ -36,7 +36,9 @@ def image(suite: str, preinstalled: Sequence[str], say: Callable[[str], None]) -
             shutil.copyfile(next(root.glob("boot/initrd.img-*")), folder / "initrd.img")
             # Otherwise each guest would write zeros over all inode tables after its first boot.
             initialized = "lazy_itable_init=0,nodiscard"
-            commands.run(["mkfs.ext4", "-q", "-N", "500000", "-E", initialized, "-d", root, folder / "disk.raw", _DISK_SIZE])
+            commands.run(
+                ["mkfs.ext4", "-q", "-N", "500000", "-E", initialized, "-d", root, folder / "disk.raw", _DISK_SIZE]
+            )
 
     files = [(layout.FILES / name).read_text() for name in _FILES]
     recipe = (debian.root_recipe(suite, packages, script), debian.suite_recipe(suite), files, apt_source, _DISK_SIZE)

@@ -105,6 +105,8 @@ def _chosen(cluster: Cluster, node: Node) -> Source | None:
 def _default(cluster: Cluster, node: Node) -> Source:
     given = {"HOROVOD": str(int(node.settings.flag("image_horovod"))), **_build_args(node)}
     arguments = given if {"BASE_IMAGE", "TORCH"} <= given.keys() else _base(cluster, node) | given
+    if "BASE_IMAGE" in given and "HOST_DRIVER_ONLY" not in given:
+        arguments.pop("HOST_DRIVER_ONLY", None)  # the operator's base may need its compatibility libraries
     source = cluster.sources.default(default.title(arguments), arguments)
     detours = mirrors.arguments(node, arguments, given)
     return {

@@ -31,7 +31,8 @@ def arguments_for(gpus: Sequence[Gpu]) -> dict[str, str]:
     if not gpus:
         return dict(TABLE["cpu"])
     for row in TABLE["gpu"]:
-        if all(_fits(row, gpu) for gpu in gpus):
+        is_wanted = "only_with" not in row or any(gpu.capability == row["only_with"] for gpu in gpus)
+        if is_wanted and all(_fits(row, gpu) for gpu in gpus):
             return dict(row["args"])
     kinds = sorted({f"{gpu.name} (capability {gpu.capability}, driver {gpu.driver})" for gpu in gpus})
     raise GpufabError(

@@ -4,19 +4,16 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-from provision.shipped import ROLES, TRAINER
+from provision.shipped import TRAINER
+from tests.cuda.conftest import ROW
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3 * 3600)]
 
 HOROVOD = "horovod==0.28.1"
-# PyPI's torch is the build for the newest CUDA, which is the first row's.
-ROW = yaml.safe_load((ROLES / "image" / "bases.yml").read_text())["gpu"][0]["args"]
 RANK = """
 import json
 import horovod.torch as hvd
@@ -38,7 +35,7 @@ if hvd.rank() == 0:
 """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def nvcc():
     found = shutil.which("/usr/local/cuda/bin/nvcc") or shutil.which("nvcc")
     if not found:
@@ -52,15 +49,6 @@ def nvcc():
     return Path(found)
 
 
-@pytest.fixture
-def venv(tmp_path):
-    """Removed afterwards, since pytest would keep its gigabytes for three runs."""
-    directory = tmp_path / "venv"
-    subprocess.run([sys.executable, "-m", "venv", directory], check=True)
-    yield directory
-    shutil.rmtree(directory)
-
-
 def test_horovod_builds_with_the_nccl_that_torch_brings(nvcc, venv, tmp_path):
     # As in NVIDIA's images, the toolkit's own bin directory is on PATH. torch derives CUDA_HOME from it.
     env = {**os.environ, "PATH": f"{venv}/bin:{nvcc.parent}:{os.environ['PATH']}", "HOROVOD_OPTIMIZE": "0"}
@@ -69,9 +57,7 @@ def test_horovod_builds_with_the_nccl_that_torch_brings(nvcc, venv, tmp_path):
         done = subprocess.run(argv, cwd=tmp_path, env=env, text=True, capture_output=True, check=False)
         assert done.returncode == 0, f"{argv}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
 
-    # `===` rules out a build such as +cpu that another index may offer under the same number.
-    cuda_torch = ROW["TORCH"].replace("==", "===")
-    run("pip", "install", "--quiet", "--no-compile", cuda_torch, "numpy", "setuptools", "wheel", "packaging")
+    run("pip", "install", "--quiet", "setuptools", "wheel", "packaging")
     run("pip", "download", "--quiet", "--no-deps", "--no-build-isolation", "--no-binary=horovod", HOROVOD)
     run("sh", TRAINER / "build-horovod.sh", next(tmp_path.glob("horovod-*.tar.gz")), tmp_path)
     run("pip", "install", "--quiet", next(tmp_path.glob("horovod-*.whl")))

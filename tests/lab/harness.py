@@ -224,7 +224,19 @@ class Site:
 
 
 @contextmanager
-def fresh_site(folder, hosts=3, suite="bookworm", wheels="none", kubelet=False, *, vm=False, pcie_root_port=False, iommu=False, preinstalled=(), **variables):
+def fresh_site(
+    folder,
+    hosts=3,
+    suite="bookworm",
+    wheels="none",
+    kubelet=False,
+    *,
+    vm=False,
+    pcie_root_port=False,
+    iommu=False,
+    preinstalled=(),
+    **variables,
+):
     guests = {"vm": vm, "pcie_root_port": pcie_root_port, "iommu": iommu, "preinstalled": preinstalled}
     try:
         site = Site(labs.up(hosts, suite, wheels=wheels, kubelet=kubelet, **guests), folder)

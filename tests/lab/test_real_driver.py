@@ -9,9 +9,13 @@ import pytest
 from provision import shipped
 from provision.agent import gpus
 from provision.agent.errors import GpuFailure
+from provision.agent.health import readings, telemetry
 from provision.lab import machine
 
 pytestmark = pytest.mark.heavy
+
+# As root, both would try to load the driver's module, and would make /dev/nvidiactl on this machine.
+UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +44,15 @@ def driver(tmp_path_factory):
     directory.mkdir()
     for name in ("nvidia-smi", "libnvidia-ml.so.1", "libcuda.so.1"):
         (directory / name).symlink_to(next(path for path in (root / "files/usr/lib").rglob(name) if path.is_file()))
-    return directory
+    (directory / "nvidia-smi").rename(directory / "real-smi")
+    (directory / "nvidia-smi").write_text(f'#!/bin/sh\nexec {" ".join(UNPRIVILEGED)} {directory}/real-smi "$@"\n')
+    (directory / "nvidia-smi").chmod(0o755)
+    yield directory
+    assert not os.path.exists("/dev/nvidiactl")
 
 
 def check_cuda():
-    argv = [sys.executable, "-B", shipped.KIT / "cuda_check.py", "1"]
+    argv = [*UNPRIVILEGED, sys.executable, "-B", shipped.KIT / "cuda_check.py", "1"]
     return subprocess.run(argv, capture_output=True, text=True)
 
 
@@ -60,7 +68,7 @@ def test_the_real_libcuda_has_every_function_that_the_stand_in_has(driver):
     wanted = {word for word in source.split('"') if word.startswith("cu") and word.isalpha()}
     script = "import ctypes, sys; library = ctypes.CDLL(sys.argv[1]); [getattr(library, name) for name in sys.argv[2:]]"
     assert len(wanted) == 7
-    subprocess.run([sys.executable, "-c", script, driver / "libcuda.so.1", *wanted], check=True)
+    subprocess.run([*UNPRIVILEGED, sys.executable, "-c", script, driver / "libcuda.so.1", *wanted], check=True)
 
 
 def test_gpus_on_the_bus_with_no_module_loaded_are_not_taken_for_working(driver, monkeypatch):
@@ -72,3 +80,17 @@ def test_gpus_on_the_bus_with_no_module_loaded_are_not_taken_for_working(driver,
     assert "couldn't communicate with the NVIDIA driver" in raised.value.cause
     assert "modprobe nvidia" in raised.value.fix
     assert gpus.users() == []
+
+
+def test_nvidia_smi_knows_every_field_that_gpufab_asks_for(driver):
+    program = (driver / "real-smi").read_bytes()
+    fields = [*gpus._FIELDS.split(","), *readings._GPU_FIELDS.split(","), "persistence_mode", "display_active"]
+    fields += [*telemetry._NUMBERS.values(), *telemetry._THROTTLE_FIELDS]
+    assert [field for field in fields if field.encode() + b"\0" not in program] == []
+
+
+def test_the_tests_for_a_gpu_skip_with_the_drivers_own_words(driver, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
+    monkeypatch.setenv("PATH", f"{driver}:{os.environ['PATH']}")
+    said = subprocess.check_output([sys.executable, "-B", "-m", "tests.gpu"], cwd=shipped.TRAINER.parent, text=True)
+    assert said.startswith("Skipped: nvidia-smi lists no GPU: NVIDIA-SMI has failed")

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ from provision import inventory
 from provision.cluster.facts import Facts, Gpu
 from provision.cluster.fleet import Fleet
 from provision.cluster.settings import shipped_defaults
+from provision.cluster.slots import job_host
+from provision.doctor.patient import Patient
 from provision.engine.model import Cluster, Node
 from provision.engine.phases import PHASES
 from provision.engine.plan import plan
@@ -76,3 +79,26 @@ def wanted(library, make_fleet):
         return [step.item for step in steps if isinstance(step.item, kind)]
 
     return wanted
+
+
+@pytest.fixture
+def ward(make_fleet, make_facts):
+    def ward(*each, variables=""):
+        """Each node's `facts`, and any other field of a patient."""
+        fleet = make_fleet(variables)
+        return [
+            Patient(
+                *(
+                    name,
+                    own,
+                    job_host(own, "ops"),
+                    dataclasses.asdict(make_facts(**one.get("facts", {}))),
+                    None,
+                    "192.0.2.1",
+                ),
+                **{key: value for key, value in one.items() if key != "facts"},
+            )
+            for (name, own), one in zip(fleet.settings.items(), each, strict=False)
+        ]
+
+    return ward

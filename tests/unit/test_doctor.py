@@ -16,11 +16,9 @@ from hypothesis import strategies as st
 from provision.agent import probes, process
 from provision.agent.health import examination, inside, readings, wires
 from provision.agent.storage import Mounted
-from provision.cluster.slots import job_host
 from provision.doctor import allreduce, pairs, preflight
 from provision.doctor.checks import containers, gpus, names, network, storage
 from provision.doctor.findings import Finding
-from provision.doctor.patient import Patient
 from provision.errors import GpufabError
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -28,29 +26,6 @@ quick = settings(derandomize=True, max_examples=60, deadline=None, database=None
 
 def everyone(count):
     return list(itertools.permutations([f"n{number}" for number in range(count)], 2))
-
-
-@pytest.fixture
-def ward(make_fleet, make_facts):
-    def ward(*each, variables=""):
-        """Each node's `facts`, and any other field of a patient."""
-        fleet = make_fleet(variables)
-        return [
-            Patient(
-                *(
-                    name,
-                    own,
-                    job_host(own, "ops"),
-                    dataclasses.asdict(make_facts(**one.get("facts", {}))),
-                    None,
-                    "192.0.2.1",
-                ),
-                **{key: value for key, value in one.items() if key != "facts"},
-            )
-            for (name, own), one in zip(fleet.settings.items(), each, strict=False)
-        ]
-
-    return ward
 
 
 @pytest.mark.parametrize("count", range(1, 10))

@@ -1,12 +1,16 @@
-"""Hosts as they are found: missing programs, and OpenSSH files without an Include."""
+"""Hosts as they are found: missing programs, OpenSSH files without an Include, and drivers."""
 
 import dataclasses
 
 import pytest
 
-from provision.agent import programs
+from provision.agent import holds, programs
+from provision.cluster.driver import Driver
+from provision.cluster.facts import working_gpus
 from provision.engine.survey import as_blank
-from provision.role import Block, Packages
+from provision.errors import GpufabError
+from provision.inventory import starting
+from provision.role import Block, Note, Packages
 
 RHEL = {"family": "rhel", "distribution": "rocky", "version": "9.6"}
 SSHD_CONFIG = "/etc/ssh/sshd_config"
@@ -89,3 +93,41 @@ def test_the_clients_include_must_apply_to_every_host(wanted, make_facts, host, 
     files = {"/etc/ssh/ssh_config": f"Host {host}\n  Include /etc/ssh/ssh_config.d/*.conf\n"}
     paths = [block.path for block in wanted("ssh_keys", Block, make_facts(), files=files)]
     assert ("/etc/ssh/ssh_config" in paths) == is_edited
+
+
+@pytest.mark.parametrize(
+    ("pin", "priority", "is_held"), [("580.95.05-1", 1001, True), ("580*", 1001, False), ("580.95.05-1", -1, False)]
+)
+def test_only_a_pin_to_one_version_holds_the_driver(pin, priority, is_held):
+    preferences = f"Package: nvidia-* libcuda1\nPin: version {pin}\nPin-Priority: {priority}\n"
+    assert holds.apt_patterns(preferences) == (["nvidia-*", "libcuda1"] if is_held else [])
+
+
+def test_dnf_holds_what_is_locked_or_excluded():
+    locks = "# Added lock\nnvidia-driver-3:580.95.05-1.el9.*\n!kmod-nvidia-3:590.1-1.el9.*\n"
+    assert holds.dnf_patterns(locks, "[main]\nexclude=kernel*, cuda*\n") == ["nvidia-driver", "kernel*", "cuda*"]
+
+
+@pytest.mark.parametrize(
+    ("is_held", "variables", "warns"),
+    [
+        (False, "cluster_roles=[docker,nvidia]", True),
+        (True, "cluster_roles=[docker,nvidia]", False),
+        (False, "cluster_roles=[driver,docker,nvidia]", False),
+        (False, "driver_hold=false", False),
+    ],
+)
+def test_a_driver_that_an_upgrade_could_move_is_reported_with_the_line_to_add(
+    wanted, make_facts, is_held, variables, warns
+):
+    driver = Driver(packages={"nvidia-driver-580": "580.95.05"}, is_held=is_held)
+    notes = wanted("nvidia", Note, dataclasses.replace(make_facts(gpus=1), driver=driver), variables=variables)
+    assert any("`cluster_roles: [driver, docker, nvidia]`" in note.message for note in notes) == warns
+    assert any(note.warning for note in notes) == warns
+
+
+def test_gpus_without_a_driver_are_told_the_line_that_init_offers(make_fleet, make_facts):
+    facts = make_facts(gpu_buses=("0000:01:00.0",), driver_error="nvidia-smi: command not found")
+    with pytest.raises(GpufabError) as raised:
+        working_gpus(make_fleet().first, facts)
+    assert f"# {raised.value.fix.split('`')[1]}\n" in starting._SETTINGS

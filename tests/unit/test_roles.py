@@ -39,7 +39,10 @@ def test_a_docker_that_is_there_is_kept_unless_gpufab_was_installing_it(wanted, 
         ([(9.0, "590.48")], "cu130"),
         ([(9.0, "590.48"), (7.0, "580.1")], "cu126"),
         ([(12.0, "570.86")], "cu128"),
-        ([(9.0, "535.154")], "cu118"),
+        ([(9.0, "535.154")], "cu124"),
+        ([(8.0, "550.54"), (9.0, "525.60")], "cu124"),
+        ([(8.0, "535.154")], "cu118"),
+        ([(9.0, "520.61")], "cu118"),
         ([(None, "470.1")], "cu118"),
         ([], "cpu"),
     ],
@@ -150,3 +153,11 @@ def test_a_chain_names_the_nearest_nodes_that_are_still_pulling_the_same_layer()
         join(name, "top")
     chain.leave("d")
     assert join("f", "base", "top") == {"base": ["a"], "top": ["e", "c", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("variables", "removes"), [("", True), ("image_build_args={'BASE_IMAGE':'nvidia/cuda:13.1.0-devel'}", False)]
+)
+def test_the_compatibility_libraries_are_removed_only_from_gpufabs_own_base(wanted, make_facts, variables, removes):
+    (image,) = wanted("image", PublishedImage, *[make_facts(gpus=1)] * 3, variables=variables)
+    assert ("HOST_DRIVER_ONLY" in image.source["build_args"]) == removes

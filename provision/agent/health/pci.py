@@ -6,7 +6,7 @@ import os
 from typing import Any, BinaryIO, Iterable
 
 from .. import gpus, process, rdma, sysfs
-from . import rdma_ports
+from .ports import pci_addresses
 
 # Offsets and ids in the configuration space, as in linux/pci_regs.h.
 _FIRST_CAPABILITY_POINTER = 0x34
@@ -22,7 +22,7 @@ _UNKNOWN_WIDTHS = (None, 0, 255)  # as virtual functions report
 def topology(root: str = "") -> dict[str, Any]:
     """`devices` has every GPU and RDMA adapter by PCI address, and `acs` the ACS control bits of bridges above them."""
     directory = f"{root}/sys/bus/pci/devices"
-    ports = rdma_ports.pci_addresses(root)
+    ports = pci_addresses(root)
     paths = {bus: sysfs.pci_path(f"{directory}/{bus}") for bus in [*gpus.on_pci_bus(directory), *ports.values()]}
     bridges = {bus: _read_bridge(f"{directory}/{bus}/config") for path in paths.values() for bus in path[:-1]}
     link_starts = {bus for bus, bridge in bridges.items() if bridge["is_downstream_port"]}
@@ -46,7 +46,7 @@ def topology(root: str = "") -> dict[str, Any]:
 def error_counters(root: str = "") -> dict[str, dict[str, int]]:
     """The totals of Advanced Error Reporting, for the same devices and their bridges."""
     directory = f"{root}/sys/bus/pci/devices"
-    devices = [*gpus.on_pci_bus(directory), *rdma_ports.pci_addresses(root).values()]
+    devices = [*gpus.on_pci_bus(directory), *pci_addresses(root).values()]
     counters: dict[str, dict[str, int]] = {}
     for bus in sorted({bus for device in devices for bus in sysfs.pci_path(f"{directory}/{device}")}):
         for severity in ("correctable", "nonfatal", "fatal"):

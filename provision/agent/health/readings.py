@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 from .. import disk, docker, gpus, images, paths, probes, process, rdma, registry, sysfs
 from ..errors import Failure
 from ..jobs import claims
-from . import pci, rdma_ports, wires
+from . import pci, ports, wires
 
 _GPU_FIELDS = "uuid,ecc.errors.uncorrected.volatile.total"
 _PORT_FIELDS = ("state", "phys_state", "rate", "link_layer")
@@ -124,12 +124,14 @@ def gpudirect() -> dict[str, bool]:
 
 
 def error_counters() -> dict[str, Any]:
-    return {"ports": rdma_ports.error_counters(), "pci": pci.error_counters()}
+    return {"ports": ports.error_counters(), "pci": pci.error_counters()}
 
 
 def xids() -> list[str]:
     """The driver's last report of each code for each GPU since boot. A program can cause thousands of one code."""
     said = process.run(["dmesg"], 10).out if gpus.on_pci_bus() else ""
+    if said and "Linux version" not in said:  # the kernel's buffer has wrapped round, and the journal has the rest
+        said = process.run(["journalctl", "--dmesg", "--output=cat", "--grep=NVRM: Xid"], 3).out + said
     reports = re.finditer(r"NVRM: Xid \(([^) ]*)[^)\n]*\): (\d+).*", said)
     return list({report.groups(): report[0] for report in reports}.values())
 
@@ -150,7 +152,7 @@ _PARTS: dict[str, Callable[[], Any]] = {
     "gpudirect": gpudirect,
     "error_counters": error_counters,
     "pci": pci.topology,
-    "roce_gids": rdma_ports.roce_gids,
+    "roce_gids": ports.roce_gids,
 }
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import glob
-import os
 import re
 from typing import Any, Mapping, Sequence
 
 from .. import process
+from ..sysfs import pci_path
 from . import readings
 
 _TIMEOUT = 20
@@ -29,7 +29,6 @@ _NUMBERS = {
 }
 _THROTTLE_FIELDS = ("clocks_event_reasons.active", "clocks_throttle_reasons.active")  # older drivers know the second
 _UNKNOWN_FIELD = 2  # nvidia-smi's exit code
-_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
 def parse_sample(text: str) -> dict[str, dict[str, Any]]:
@@ -82,11 +81,6 @@ def parse_nvlinks(status: str, matrix: str) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _pci_path(device: str) -> list[str]:
-    """The addresses from the root port down to this device of sysfs."""
-    return [part for part in os.path.realpath(device).split("/") if _PCI_ADDRESS.fullmatch(part)]
-
-
 def _rdma_ports(sysfs: str) -> list[dict[str, Any]]:
     """The active ones."""
     found = []
@@ -94,7 +88,7 @@ def _rdma_ports(sysfs: str) -> list[dict[str, Any]]:
     for name, port in ports.items():
         rate = re.match(r"(\d+(?:\.\d+)?) Gb", port["rate"])
         if port["state"] == "ACTIVE" and rate:
-            path = _pci_path(f"{sysfs}/class/infiniband/{name.partition('/')[0]}/device")
+            path = pci_path(f"{sysfs}/class/infiniband/{name.partition('/')[0]}/device")
             found.append({"name": name, "bits": float(rate[1]) * 1e9, "pci_path": path})
     return found
 
@@ -109,7 +103,7 @@ def topology(buses: Sequence[str], sysfs: str = "/sys") -> dict[str, Any]:
     return {
         "nvlinks": nvlinks,
         "has_nvswitch": bool(glob.glob("/proc/driver/nvidia-nvswitch/devices/*")),
-        "pci_paths": {bus: _pci_path(f"{sysfs}/bus/pci/devices/{bus}") for bus in buses},
+        "pci_paths": {bus: pci_path(f"{sysfs}/bus/pci/devices/{bus}") for bus in buses},
         "rdma_ports": _rdma_ports(sysfs),
         "ethernet_bits": {name: int(speed) * 1e6 for name, speed in speeds.items() if speed.isdecimal()},
     }

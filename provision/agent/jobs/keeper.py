@@ -17,6 +17,7 @@ from typing import Any, Mapping
 from .. import disk, docker, facts, paths, process, registry
 from ..errors import Failure
 from . import cap, logs, store
+from .outputs import tree
 
 PREPARE, START, HALT, KILL = "prepare", "start", "halt", "kill"  # orders
 READY, STARTING, RUNNING, ENDED = "ready", "starting", "running", "ended"  # phases
@@ -72,6 +73,8 @@ class _Run:
         self._pid = 0
         self._report_killed()
         cap.take_off(self._job, self.stage["logs"])
+        with contextlib.suppress(OSError):
+            tree.flush(glob.glob(f"{self.stage['logs']}/*.log"))
         self._say(ENDED, error=error)
 
     def _report_killed(self) -> None:

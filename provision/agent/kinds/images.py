@@ -8,13 +8,16 @@ import re
 import socket
 import time
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 from .. import disk, docker, paths, process, registry
 from ..errors import Failure
 from ..machine import Machine
 from ..sources import network
 from .base import Drift, Resource
+
+if TYPE_CHECKING:
+    from ..transfer import archive
 
 _BUILD_PATIENCE = 4 * 3600  # compiling for every GPU architecture prints nothing for a long time
 _SYNC_PATIENCE = 1800  # the registry answers an upload only once it is on the disk
@@ -91,6 +94,9 @@ class Image(Resource):
         context = machine.link.download(self.source["fingerprint"])
         env = {**arguments, "BUILDKIT_PROGRESS": "plain", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
         ran = process.stream([*argv, "-"], machine.say, context, env, machine.link.gone, _BUILD_PATIENCE)
+        base = self.source.get("base")
+        if ran.code and base and re.search(rf"{re.escape(base)}:? not found", ran.tail(5)):
+            raise missing_base(base)
         if ran.code:
             raise Failure(
                 f"docker build failed:\n{ran.tail(25)}",
@@ -121,6 +127,14 @@ class MirroredImage(Image):
         machine.state.put("mirrored", f"{self.path}:{self.version}", self.source["fingerprint"])
 
 
+def missing_base(reference: str) -> Failure:
+    return Failure(
+        f"the default image's base, {reference}, is not in Docker Hub or its mirror",
+        "Add it to the mirror, if there is one. NVIDIA deletes the images of old CUDA releases: upgrade the driver, or "
+        "set `image_build_args: {BASE_IMAGE: 'python:3.11-slim-bookworm'}`, which has no Horovod on GPUs.",
+    )
+
+
 def _repository(reference: str) -> str:
     return re.sub(r"^(docker\.io/)?(library/)?|(:[^/:@]*)?(@.*)?$", "", reference)
 
@@ -133,7 +147,7 @@ def _getting(source: Mapping[str, Any]) -> str:
 class PublishedImage(Resource):
     """An image in the registry, with a record of its digest. A new `refresh` value fetches or builds it again.
 
-    `compression` is for an archive's layers: "gzip", "none", or "auto" to go by the speed of the node's link.
+    `compression` is for plain layers: "gzip", "none", or "auto" to go by the speed of the node's link.
     """
 
     name: str
@@ -175,8 +189,7 @@ class PublishedImage(Resource):
         if not about:
             if afresh or local.read(machine):
                 local.repair(machine, afresh)
-            process.run(["docker", "tag", local.tag, f"{repository}:latest"]).must("docker tag")
-            registry.push(f"{repository}:latest", machine.say, machine.link.gone)
+            self._push_from_docker(machine, local.tag)
             about = {"size": docker.image(local.tag)["Size"]}
         # Only the registry's word counts: a push can change the digest, and Docker's two stores differ on ids.
         digest = registry.digest(self.registry, self.name, "latest")
@@ -196,16 +209,27 @@ class PublishedImage(Resource):
         """For the record. Empty if the image must go by way of Docker."""
         if self.source["form"] != "archive" or self.source.get("only_for_docker"):
             return {}
+        published = self._upload(machine, machine.link.download(self.source["fingerprint"]))
+        return {"size": published.size, "names": [tag, *published.names]} if published else {}
+
+    def _push_from_docker(self, machine: Machine, tag: str) -> None:
+        """`docker push` is the last resort: from 29.7 on, it gives the registry only 30 s to sync a layer to disk."""
+        is_uploaded = self.source["form"] != "archive" and self._upload(machine, docker.saved(tag, machine.link.gone))
+        if not is_uploaded:
+            target = f"{self.registry}/{self.name}:latest"
+            process.run(["docker", "tag", tag, target]).must("docker tag")
+            registry.push(target, machine.say, machine.link.gone)
+
+    def _upload(self, machine: Machine, chunks: Iterator[bytes]) -> archive.Published | None:
+        """None for an archive that the uploader does not understand."""
         from ..transfer import archive
 
         compress = self.compression == "gzip" or (self.compression == "auto" and not self._has_fast_link(machine))
-        chunks = machine.link.download(self.source["fingerprint"])
         target = registry.Repository(self.registry, self.name, _SYNC_PATIENCE)
         try:
-            published = archive.publish(chunks, target, machine.facts["architecture"], compress, machine.say)
+            return archive.publish(chunks, target, machine.facts["architecture"], compress, machine.say)
         except archive.Unsuitable:
-            return {}
-        return {"size": published.size, "names": [tag, *published.names]}
+            return None
 
     def _has_fast_link(self, machine: Machine) -> bool:
         with contextlib.suppress(OSError, KeyError, ValueError):
@@ -247,6 +271,7 @@ class PulledImage(Resource):
         # The tag is for people, and keeps `docker image prune` away.
         for name in (self._reference.partition("@")[0], *self._archives_names(machine)):
             process.run(["docker", "tag", self._reference, name]).must("docker tag")
+        docker.flush_store()
         disk.write(self._path, self.record)
 
     def _pull(self, machine: Machine) -> None:

@@ -24,9 +24,10 @@ from ..kinds.catalogue import (
     Packages,
     PublishedImage,
 )
+from ..kinds.images import missing_base
 from ..kinds.repositories import Repository
 from ..machine import Machine
-from . import arrangements, network, rehearsal, scratch
+from . import arrangements, network, rehearsal, scratch, tags
 
 _ADDS_SOURCES = re.compile(r"release|keyring|repo|pinning")
 _DROP_INS = "/etc/systemd/system/docker.service.d"
@@ -128,10 +129,10 @@ def _try_image(machine: Machine, resources: Sequence[Resource], image: Resource)
     reference = "" if has_own_way else image.source.get("text") or image.source.get("base")
     host = reference.split("/")[0] if reference and "/" in reference else ""
     if reference and (host == "docker.io" or not re.search("[.:]", host)):
-        _require_one(
-            [f"{url.rstrip('/')}/v2/" for url in (*(settings.get("registry-mirrors") or ()), _DOCKER_HUB)],
-            "mirror_docker_hub",
-        )
+        registries = [*(settings.get("registry-mirrors") or ()), _DOCKER_HUB]
+        _require_one([f"{url.rstrip('/')}/v2/" for url in registries], "mirror_docker_hub")
+        if reference == image.source.get("base") and tags.is_missing(reference, registries):
+            raise missing_base(reference)
     elif reference and not host.startswith(("localhost", "127.")) and not _is_planned_registry(host, resources):
         _require_one([f"https://{host}/v2/", f"http://{host}/v2/"], "another image")
     for url in image.source.get("indexes", ()):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from provision.agent.health.rdma_ports import LINK_COUNTERS, LOSS_COUNTERS
+from provision.agent.health.ports import LINK_COUNTERS, LOSS_COUNTERS
 from provision.doctor.checks import direct_paths
 from provision.doctor.checks.network import ports_in_use
 from provision.doctor.findings import Finding, Remark

@@ -114,7 +114,10 @@ def link_widths(patients: Sequence[Patient]) -> Iterator[Finding | Remark]:
             elif len(across_nodes) > 1 and set(across_nodes) == {width}:
                 yield Remark(patient.name, f"{subject}, as on every node that has it, so it is probably wired that way")
             else:
-                fix = f"Unless the board shares those lanes with another slot, reseat the card and its riser. See `lspci -vv -s {bus}`."
+                fix = (
+                    "Unless the board shares those lanes with another slot, reseat the card and its riser. "
+                    f"See `lspci -vv -s {bus}`."
+                )
                 yield Finding(
                     [patient.name], "warning", "pcie-width", f"{subject}, in a slot of {link['port_width']}", fix
                 )

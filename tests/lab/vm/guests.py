@@ -9,9 +9,9 @@ DOCKER_ROLES = [*NO_DOCKER, "docker", "registry", "image"]
 
 
 @contextmanager
-def docker_site(folder, hosts, **settings):
-    """Guests that have Docker's package, and an inventory whose image has only Python. `site.settings` is its variables."""
-    with fresh_site(folder, hosts, vm=True, preinstalled=["docker.io"]) as site:
+def docker_site(folder, hosts, hardware=None, **settings):
+    """Guests that have Docker's package, and an image that has only Python. `site.settings` has the variables."""
+    with fresh_site(folder, hosts, vm=True, preinstalled=["docker.io"], **(hardware or {})) as site:
         site.settings = {
             **SLOW,
             "cluster_roles": DOCKER_ROLES,

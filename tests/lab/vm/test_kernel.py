@@ -81,7 +81,9 @@ def test_doctor_finds_an_xid_in_the_kernel_log_until_the_next_boot(site, gpu):
     assert (found["nodes"], found["severity"], found["evidence"]) == (["node1"], "error", [line])
 
     # The kernel keeps only its latest lines. A firewall that logs, or a flood of other Xids, soon pushes this one out.
-    site.sh("node1", "while dmesg | grep -q Xid; do for _ in $(seq 50); do printf '<7>%0900d\\n' 0 > /dev/kmsg; done; done")
+    site.sh(
+        "node1", "while dmesg | grep -q Xid; do for _ in $(seq 50); do printf '<7>%0900d\\n' 0 > /dev/kmsg; done; done"
+    )
     assert xid_findings(site) == [found]
 
     site.lab.reboot("node1")

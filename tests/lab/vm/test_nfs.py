@@ -99,7 +99,9 @@ class TestCluster:
 
     def test_jobs_and_the_workspace_never_see_the_disk_beneath_a_missing_mount(self, site):
         site.sh("node1", "docker stop -t 0 horovod-env; umount /shared")
-        assert site.lab.run("node1", ["sh", "-c", "docker start horovod-env && docker exec horovod-env touch /shared/lost"]).returncode
+        assert site.lab.run(
+            "node1", ["sh", "-c", "docker start horovod-env && docker exec horovod-env touch /shared/lost"]
+        ).returncode
         refused = site.run(*site.train, code=None)
         assert refused.code
         assert "/shared is not mounted" in refused.text
