@@ -27,9 +27,9 @@ _SETTINGS = """\
     # ansible_password: "{{ lookup('env', 'SSH_PASSWORD') }}"
     # ansible_become_password: "{{ lookup('env', 'SUDO_PASSWORD') }}"
     # slots: 8  # processes per node; the default is one per GPU
-    # If the machines have no NVIDIA driver, or upgrades should leave theirs alone, uncomment the next line.
-    # It adds `driver` to the default roles. `gpufab bootstrap --reboot` then installs the driver and loads it.
     # cluster_roles: [hosts, ssh_keys, sshd, driver, docker, nvidia, registry, image, workspace]
+# Uncomment that last line if the machines have no NVIDIA driver, or if upgrades should leave theirs alone.
+# It adds `driver` to the default roles. `gpufab bootstrap --reboot` then installs the driver and loads it.
 """
 
 

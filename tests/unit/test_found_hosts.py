@@ -123,7 +123,7 @@ def test_a_driver_that_an_upgrade_could_move_is_reported_with_the_line_to_add(
     driver = Driver(packages={"nvidia-driver-580": "580.95.05"}, is_held=is_held)
     notes = wanted("nvidia", Note, dataclasses.replace(make_facts(gpus=1), driver=driver), variables=variables)
     assert any("`cluster_roles: [driver, docker, nvidia]`" in note.message for note in notes) == warns
-    assert any(note.warning for note in notes) == warns
+    assert any("is not held" in note.message for note in notes) == warns
 
 
 def test_gpus_without_a_driver_are_told_the_line_that_init_offers(make_fleet, make_facts):
