@@ -22,7 +22,7 @@ printf '[Service]\nKillMode=process\nOOMPolicy=continue\n' > /etc/systemd/system
 
 # The initramfs that the kernel's package made has the modules for the disk of the machine that it was made on.
 version=$(ls /lib/modules)
-mktirfs -o "/boot/initrd.img-$version" --microcode=no --modules=no \
+mktirfs -o "/boot/initrd.img-$version" --microcode=no --auto-modules=no \
     --include-modules=virtio_pci,virtio_blk,crc32c,ext4 "$version"
 
 # cloud-init, once installed, must never go looking for a cloud's metadata service, nor replace the host keys.
