@@ -85,8 +85,8 @@ def _network_card(options: VmOptions, *, tap: str, mac: str) -> list[str]:
     argv = ["-netdev", f"tap,id=lab,ifname={tap},script=no,downscript=no"]
     card = f"virtio-net-pci,netdev=lab,mac={mac},romfile=,disable-legacy=on"
     if options.pcie_root_port:
-        argv += ["-device", "pcie-root-port,id=port,chassis=1"]
-        card += ",bus=port"
+        argv += ["-device", "pcie-root-port,id=root-port,chassis=1"]
+        card += ",bus=root-port"
     if options.iommu:
         card += ",iommu_platform=on"  # or virtio would bypass the IOMMU
     return [*argv, "-device", card]

@@ -11,7 +11,7 @@ DOCKER_ROLES = [*NO_DOCKER, "docker", "registry", "image"]
 @contextmanager
 def docker_site(folder, hosts, hardware=None, **settings):
     """Guests that have Docker's package, and an image that has only Python. `site.settings` has the variables."""
-    with fresh_site(folder, hosts, vm=True, preinstalled=["docker.io"], **(hardware or {})) as site:
+    with fresh_site(folder, hosts, vm=True, preinstalled=["apparmor", "docker.io"], **(hardware or {})) as site:
         site.settings = {
             **SLOW,
             "cluster_roles": DOCKER_ROLES,
