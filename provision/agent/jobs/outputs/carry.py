@@ -39,7 +39,7 @@ def carry(ask: Ask, record: Record, census: Census, source: Source | None) -> Ca
     groups = locate.storage_groups(opened)
     writers = [nodes[0] for nodes in groups]
     is_in_place = bool(source and len(groups) == 1 and _is_only_copy_on(source, writers[0]))
-    gathered = census.gather(ask, source) if source and not is_in_place else Gathered({}, {}, [])
+    gathered = census.gather(ask, source, for_job=spec.id) if source and not is_in_place else Gathered({}, {}, [])
     merged = gathered.merged
     wanted = {
         name: {path: (versions.choose(variants, number), len(variants) > 1) for path, variants in merged.items()}

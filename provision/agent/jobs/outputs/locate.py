@@ -159,13 +159,16 @@ class Census:
         entry = dataclasses.replace(entry or Entry(self.output.name, "", "", FIRST_FORMAT, []), copies=copies)
         return Source(entry, {number: nodes for number, nodes in enumerate(copies) if nodes in groups})
 
-    def gather(self, ask: Ask, source: Source, is_onlooker: bool = False) -> Gathered:
-        """The files that `source` adds up to. An onlooker also gets an output directory that is elsewhere."""
+    def gather(self, ask: Ask, source: Source, is_onlooker: bool = False, for_job: str = "") -> Gathered:
+        """The files that `source` adds up to. An onlooker also gets an output directory that is elsewhere.
+
+        `for_job` is about to start an attempt, so none of its ranks runs.
+        """
         if generation := source.replica:
             raw = request(ask, self.output, [generation.node], "transfer.generation", number=generation.number)
             return Gathered(versions.parse_merged(raw[generation.node]), {}, [])
         entry = source.entry
-        if entry.epoch == FIRST_FORMAT and entry.job and entry.job not in self.users():
+        if entry.epoch == FIRST_FORMAT and entry.job and entry.job not in self.users(but=for_job):
             for name in source.nodes:  # in turn, as they may share storage
                 request(ask, self.output, [name], "transfer.migrate", job=entry.job)
         readers = {number: nodes[0] for number, nodes in source.holders.items()}
