@@ -140,7 +140,9 @@ class Lab:
                 "TORCH_INDEX_URL": index,
             },
             "image_horovod": self.wheels == "horovod",
-            **extra_vars,
         }
+        if self.suite == "forky":  # Debian testing is no supported release
+            variables["cluster_allow_unsupported"] = True
+        variables.update(extra_vars)
         identity = hashlib.sha256("".join(host.machine_id for host in self.hosts).encode()).hexdigest()[:12]
         inventory.write(path, {host.name: host.address for host in self.hosts}, variables, identity=identity)
