@@ -152,6 +152,25 @@ def test_nccl_timings_name_a_slow_node_and_a_slow_gpu(ward):
     assert [(one.kind, one.nodes) for one in found] == [("slow-node", ["node3"]), ("slow-gpu", ["node1"])]
 
 
+def test_an_all_reduce_on_cpus_is_an_error_only_where_there_are_gpus(ward):
+    patients = ward({"facts": {"gpus": 1}}, {})
+    found = allreduce.judge({"backend": "gloo", "ranks": [{"node": "node1"}]}, patients)
+    assert [(one.severity, one.kind, one.nodes) for one in found] == [("error", "cuda", ["node1"])]
+    assert not list(allreduce.judge({"backend": "gloo", "ranks": [{"node": "node2"}]}, patients))
+
+
+def test_nccl_on_sockets_is_an_error_only_if_every_node_has_an_rdma_port(ward):
+    with_port = {"seen": {"infiniband": {"mlx5_0/1": {"state": "ACTIVE", "link_layer": "InfiniBand"}}}}
+
+    def findings(network, *nodes):
+        found = allreduce.judge_network([f"node1:7:7 [0] NCCL INFO Using network {network}"], ward(*nodes))
+        return [(one.severity, one.kind, one.nodes) for one in found]
+
+    assert findings("Socket", with_port, with_port) == [("error", "rdma", ["node1", "node2"])]
+    assert findings("IB", with_port, with_port) == []
+    assert findings("Socket", with_port, {}) == []
+
+
 def test_what_is_usual_on_real_clusters_is_no_finding(ward):
     def ports(count, **more):
         port = {"state": "ACTIVE", "phys_state": "LinkUp", "rate": "400 Gb/sec", "link_layer": "InfiniBand"}

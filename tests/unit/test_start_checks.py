@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -106,6 +107,17 @@ def test_settings_that_keep_nccl_off_rdma(kit, tmp_path, env, file, cause):
     (tmp_path / ".nccl.conf").write_text(file)
     reason = kit("rdma_check").disabled_by(PORTS, env)
     assert (reason and reason.cause) == cause
+
+
+def test_a_variable_that_a_command_sets_is_warned_of_unless_the_job_was_warned(kit, tmp_path, monkeypatch, capfd):
+    job_files, job = kit("job_files"), SimpleNamespace(rdma_ports=PORTS)
+    monkeypatch.setattr(job_files, "RUN", tmp_path)
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    kit("torchrun_rank").warn_of_tcp(job, 1)
+    assert "since NCCL_IB_DISABLE is 1" in capfd.readouterr().out
+    (tmp_path / job_files.TCP_WARNED).touch()
+    kit("torchrun_rank").warn_of_tcp(job, 1)
+    assert not capfd.readouterr().out
 
 
 def test_only_ports_that_nccl_would_take_count_as_active(tmp_path):
