@@ -39,6 +39,9 @@ class Admission:
         """Nodes that answer but cannot do their part, as with a full disk, would be chosen again and again."""
         self._shunned.update({name: (time.monotonic() + _SHUN_SECONDS, error) for name, error in errors.items()})
 
+    def shunned(self) -> dict[str, Failure]:
+        return {name: error for name, (until, error) in self._shunned.items() if time.monotonic() < until}
+
     def find(self, queues: bool, yields: bool) -> list[Share]:
         """Where the job could start now. Raises Shortage if nowhere. One that `yields` leaves waiters their nodes."""
         self._crew.ask(self.holding, "hold", lambda _: self._about)
@@ -97,7 +100,7 @@ class Admission:
             raise Shortage("no node is open to it", "", True)
         before = {part.node: part.ranks for part in record.attempts[-1].parts} if record.attempts else {}
         offers, (_, errors) = inquiry.survey(self._crew.ask, spec, names)
-        errors.update({name: why for name, (until, why) in self._shunned.items() if time.monotonic() < until})
+        errors.update(self.shunned())
         pool = [offer for offer in offers if offer.on_gpus == spec.on_gpus and offer.slots and offer.name not in errors]
         if len(names) == len(spec.candidates):
             # A job that could not start even on idle nodes must not hold up those behind it.

@@ -41,8 +41,8 @@ class _Left(Exception):
 
 
 class Coordinator:
-    """The `brief` has `secrets`, and may have nodes that are `likely` to fit, nodes that are `down`, and
-    seconds to `settle` until an earlier coordinator's leases are over.
+    """The `brief` has `secrets`, and may have nodes that are `likely` to fit, nodes that are `down` or `shunned`,
+    and seconds to `settle` until an earlier coordinator's leases are over.
     """
 
     def __init__(self, record: Record, brief: Mapping[str, Any]) -> None:
@@ -54,6 +54,7 @@ class Coordinator:
         self._outputs = OutputManager(record)
         for name in brief.get("down", ()):
             self._crew.give_up_on(name, Silent("it does not answer"))
+        self._admission.shun({name: Failure(*why) for name, why in brief.get("shunned", {}).items()})
 
     def run(self) -> None:
         try:
@@ -227,6 +228,7 @@ class Coordinator:
         units.wake_at_boot(self._spec.id, False)
         self._admission.release(self._admission.holding)
         brief = {"secrets": self._brief["secrets"], "likely": nodes, "down": self._crew.resting(), "is_new": is_new}
+        brief["shunned"] = {name: [error.cause, error.fix] for name, error in self._admission.shunned().items()}
         request = {"record": record.raw(), "brief": brief}
         error = self._crew.ask(nodes[:1], "coordinate", lambda _: request)[1].get(record.lead)
         if error and not isinstance(error, Silent):
