@@ -78,6 +78,7 @@ def check_rdma(job: Job, env: Mapping[str, str]) -> None:
 def main() -> None:
     job = Job()
     os.environb.update(job.environment(os.environb))
+    sys.path[:0] = os.environ["PYTHONPATH"].split(":")  # to find the torch that the ranks will import
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1"):  # the usual ways to ask for CPUs
         return
