@@ -76,7 +76,8 @@ def xid_findings(site):
 
 def test_doctor_finds_an_xid_in_the_kernel_log_until_the_next_boot(site, gpu):
     line = f"NVRM: Xid (PCI:{gpu.address.removesuffix('.0')}): 79, pid=7, name=python, GPU has fallen off the bus."
-    site.sh("node1", "cat > /dev/kmsg", f"<4>{line}\n")
+    # The journal takes the first word of a line from user space for the program's name, and removes it.
+    site.sh("node1", "cat > /dev/kmsg", f"<4>kernel: {line}\n")
     (found,) = xid_findings(site)
     assert (found["nodes"], found["severity"], found["evidence"]) == (["node1"], "error", [line])
 
