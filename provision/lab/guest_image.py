@@ -8,8 +8,9 @@ from provision.lab import commands, debian, layout
 from provision.lab.cache import cached, scratch
 
 _PACKAGES = ("e2fsprogs", "kmod", "linux-image-amd64", "qemu-guest-agent", "tiny-initramfs", "udev")
+_RDMA = ("ibverbs-providers", "ibverbs-utils", "infiniband-diags", "perftest", "rdma-core")
 # What only a host with a kernel of its own can use. Guests have an apt source for these beside the usual one.
-OFFERED = ("apparmor", "ibverbs-providers", "ibverbs-utils", "nfs-kernel-server", "pciutils", "perftest", "rdma-core")
+OFFERED = ("apparmor", "nfs-kernel-server", "pciutils", *_RDMA)
 _DISK_SIZE = "32G"  # sparse
 _FILES = {
     "guest-setup.sh": "usr/local/lib/lab-setup.sh",
