@@ -15,7 +15,9 @@ def try_folder(ward: Ward, patients: Sequence[Patient], folder: str) -> Iterator
     marks = {one.name: f".gpufab-doctor-{secrets.token_hex(4)}" for one in patients}
 
     def ask(one: Patient, how: str, **more: Any) -> Any:
-        return ward.call(one.name, how, folder=folder, user=one.host.user, **more)
+        # Where root is squashed, `outputs` may be the only part of the project directory that jobs can write to.
+        written = f"{folder}/outputs" if folder == one.host.workspace_dir else folder
+        return ward.call(one.name, how, folder=written, user=one.host.user, **more)
 
     problems = ward.each(patients, lambda one: ask(one, "mark", name=marks[one.name]))
     for name in filter(problems.get, problems):
