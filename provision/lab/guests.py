@@ -86,7 +86,10 @@ class Guest(Host):
 
     def _has_booted(self) -> bool:
         state = self._ask(["/usr/bin/timeout", "10", "systemctl", "is-system-running", "--wait"])
-        return state in ("running", "degraded")
+        if state in ("running", "degraded"):
+            return True
+        # A mount that goes on trying to reach its server keeps systemd in the state "starting".
+        return self._ask(["/usr/bin/systemctl", "is-active", "multi-user.target"]) == "active"
 
     def _ask(self, argv: Sequence[str]) -> str:
         """A command's output, or nothing while the agent is not running."""

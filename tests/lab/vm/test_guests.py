@@ -30,7 +30,7 @@ def reaches_node2(lab):
 def test_each_has_its_own_kernel_and_identity(lab):
     boots = {sh(lab, "cat /proc/sys/kernel/random/boot_id", host.name) for host in lab.hosts}
     assert len({*boots, Path("/proc/sys/kernel/random/boot_id").read_text().strip()}) == 3
-    assert sh(lab, "systemctl is-system-running; hostname; cat /etc/machine-id").split() == [
+    assert sh(lab, "systemctl is-system-running --wait; hostname; cat /etc/machine-id").split() == [
         "running",
         "node1",
         lab.host("node1").machine_id,
