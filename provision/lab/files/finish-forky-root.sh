@@ -8,3 +8,4 @@ for program in /usr/lib/cargo/bin/coreutils/*; do
         ln -s "$program" "/usr/local/bin/$name"
     fi
 done
+sed -i '/^Defaults.*secure_path=/s|="|="/usr/local/sbin:/usr/local/bin:|' /etc/sudoers
