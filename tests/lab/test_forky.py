@@ -45,4 +45,4 @@ def test_bootstrap_a_job_and_reset(tmp_path):
 
         site.run("gpufab", "reset", "--yes", "--data")
         for name in site.names:
-            assert site.sh(name, "ls -d /etc/gpufab /var/lib/gpufab || true; docker ps --all --quiet") == ""
+            assert site.sh(name, "ls -d /etc/gpufab /var/lib/gpufab || command -v dockerd || true") == ""
