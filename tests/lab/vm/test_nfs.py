@@ -70,7 +70,8 @@ class TestCluster:
     """The project directory is on node2's export, which squashes root."""
 
     @pytest.fixture(scope="class")
-    def site(self, tmp_path_factory):
+    @classmethod
+    def site(cls, tmp_path_factory):
         settings = {
             "cluster_roles": [*DOCKER_ROLES, "site", "nfs", "workspace"],
             "nfs_server": "node2",
