@@ -14,6 +14,7 @@ from typing import Any
 from . import loader, wire
 
 _SSH = ("ssh", "-T", "-l", "root", "-oBatchMode=yes", "-oConnectTimeout=5", "-oControlPath=none", "-oLogLevel=ERROR")
+_PREFER_AES = "-oCiphers=^aes256-gcm@openssh.com"  # processors accelerate it, unlike OpenSSH's first choice
 _START = (*loader.PYTHON_FLAGS, "-c", loader.STUB)
 _START_PATIENCE = 30
 TURNED_AWAY = re.compile("kex_exchange|reset by peer|Connection closed")  # by an sshd with too many handshakes
@@ -24,8 +25,9 @@ def to_node(name: str, python: str) -> list[str]:
 
 
 def to_shell(name: str, line: str) -> list[str]:
-    """For a stream that has no heartbeats of its own."""
-    return [*_SSH, "-oServerAliveInterval=5", "-oServerAliveCountMax=4", "--", name, line]
+    """For a stream of files, which has no heartbeats of its own."""
+    heartbeats = ("-oServerAliveInterval=5", "-oServerAliveCountMax=4")
+    return [*_SSH, *heartbeats, _PREFER_AES, "--", name, line]
 
 
 def to_here() -> list[str]:

@@ -20,8 +20,9 @@ from . import tree
 from .versions import FILE
 
 _LOW_PRIORITY = ("nice", "-n", "19", "ionice", "-t", "-c", "2", "-n", "7")
-_PACK = ("tar", "--create", "--format=posix", "--sparse", "--hard-dereference", "--no-recursion")
-_UNPACK = ("tar", "--extract", "--preserve-permissions", "--no-same-owner", "--warning=no-timestamp")
+_TAR = ("tar", "--record-size=256K")  # the default of 10 KB costs many more system calls
+_PACK = (*_TAR, "--create", "--format=posix", "--sparse", "--hard-dereference", "--no-recursion")
+_UNPACK = (*_TAR, "--extract", "--preserve-permissions", "--no-same-owner", "--warning=no-timestamp")
 _TRIES = 6
 _START = "gpufab-is-sending"
 
