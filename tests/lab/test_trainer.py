@@ -79,7 +79,8 @@ def test_image_with_horovod_from_source_trains_under_both_launchers(source_only_
     assert "Building Horovod from source" in build(running)
 
     assert in_image(running, "cat /etc/gpufab/horovod-failed || true") == ""
-    assert in_image(running, "command -v g++ || command -v cmake || ls /etc/ssh/ssh_host_* || true") == ""
+    assert in_image(running, "command -v cmake || ls /etc/ssh/ssh_host_* || true") == ""
+    in_image(running, "gcc --version; g++ --version; ninja --version")
     in_image(running, "ssh -V; ssh-keygen -A; /usr/sbin/sshd -t")
     assert_trains_and_resumes(running, f"horovodrun -np {RANKS} python hvd.py", "horovod")
     assert_trains_and_resumes(running, f"torchrun --nproc_per_node {RANKS} ddp.py", "torch")

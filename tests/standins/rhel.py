@@ -107,7 +107,13 @@ def rpm_repositories(site, name):
     """
     fingerprint = re.search(r"^fpr:+(\w+):", site.sh(name, sign), re.MULTILINE)[1]
     shutil.copytree(site.lab.shared / "el", site.lab.served / "el")
-    return Repositories(f"{site.lab.url}/el/docker", f"{site.lab.url}/el/nvidia", fingerprint)
+    url = f"{site.lab.url}/el"
+    return Repositories(
+        docker_url=f"{url}/docker",
+        kubernetes_url=f"{url}/kubernetes",
+        nvidia_url=f"{url}/nvidia",
+        fingerprint=fingerprint,
+    )
 
 
 def pass_for_rocky(site, name):
