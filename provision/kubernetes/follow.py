@@ -102,10 +102,16 @@ class Follower:
     def step(self) -> None:
         if time.monotonic() - self._looked > _LOOK_SECONDS:
             self._look()
-            self._looked = time.monotonic()
         for pod, lines in self.reader.read(_LOOK_SECONDS / 4):
             for log in logs.as_events(pod.node, lines, self.job.attempt, self._ranks) if self._shows_logs else ():
                 self._emit(log)
+
+    def open_logs(self, seconds: float) -> None:
+        """Open a stream for each pod, and wait up to `seconds` for them to deliver. A silent pod uses all that time."""
+        deadline = time.monotonic() + seconds
+        self._look()
+        while not self.reader.has_caught_up and time.monotonic() < deadline:
+            self.step()
 
     def _look(self) -> None:
         old = self.job
@@ -122,6 +128,7 @@ class Follower:
         elif self._tends and time.monotonic() - self._ended > _LINGER_SECONDS and self._is_news("linger"):
             _delete(self._client, job, job.live_pods, None)
         self.reader.attach(job)
+        self._looked = time.monotonic()
 
     @property
     def remembered(self) -> Sighting:

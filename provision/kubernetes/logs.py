@@ -91,6 +91,11 @@ class Reader:
     def is_drained(self) -> bool:
         return all(tail.is_done or tail.pod.is_cut_off for tail in self.tails.values())
 
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether each open stream has delivered a line, and has repeated those that were already seen."""
+        return all(tail.stamp and not tail.repeats for tail in self.tails.values() if tail.stream)
+
     def read(self, seconds: float) -> list[tuple[Pod, list[str]]]:
         found = []
         for key, group in itertools.groupby(self._client.collect(seconds), lambda pair: pair[0]):

@@ -13,6 +13,7 @@ from provision.kubernetes.sighting import Outcome, Sighting, look
 from provision.kubernetes.troubles import troubles
 
 _SUBMITTING_SECONDS = 600
+_OPEN_LOGS_SECONDS = 3
 
 
 def describe(job: Sighting) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def listing(client: Client) -> list[dict[str, Any]]:
 
 
 def stop(client: Client, follower: Follower, grace: int | None) -> JobEnd:
-    follower.step()  # first, so that the ranks' last words are heard
+    # A pod's log is deleted with the pod, so the ranks' last lines reach only a stream that is already open.
+    follower.open_logs(0 if grace == 0 else _OPEN_LOGS_SECONDS)
     job = follower.job
     if not job.outcome or job.live_pods:
         halt(client, job, job.outcome or Outcome("stopped", 130, f"stopped by {client.user()}"), grace)
