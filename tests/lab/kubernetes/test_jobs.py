@@ -221,7 +221,9 @@ def test_any_kubeconfig_serves_without_an_inventory(site, tmp_path):
     assert site.run("gpufab", "train", *flags, "--set", "gpus=false", **away).out.count("] hi") == 2
     assert site.run("gpufab", "logs", "--kubeconfig", path, **away).out.count("] hi") == 2
     script = site.write("look.py", "import os; print(os.listdir())")
-    assert "kubeconfig" not in site.run(*TRAIN, "--np", "1", "--script", script).out
+    shipped = re.search(r"rank 0\] (.*)", site.run(*TRAIN, "--np", "1", "--script", script).out)[1]
+    assert "look.py" in shipped
+    assert "kubeconfig" not in shipped
 
 
 @needs_crds

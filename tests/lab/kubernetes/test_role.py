@@ -131,7 +131,10 @@ def test_a_gpu_belongs_to_kubernetes_or_to_ssh_jobs_and_never_changes_hands_in_u
     assert "Kubernetes" in site.run("gpufab", "status").out
     assert "but the cluster has 2 (node2: 2)" in site.run(*TRAIN, "--np", "3", code=2).err
 
-    over_ssh, in_pods = site.submit("--script", hold), site.submit("--script", hold, "--backend", "kubernetes")
+    # The stand-in device plugin gives a pod no driver, so only a job that turns CUDA off can hold its GPUs.
+    assert "CUDA does not start" in site.run(*TRAIN, "--script", hold, code=1).out
+    over_ssh = site.submit("--script", hold)
+    in_pods = site.submit("--script", hold, "--backend", "kubernetes", "--env", "CUDA_VISIBLE_DEVICES=-1")
     jobs = site.jobs()
     assert (jobs[over_ssh]["nodes"]["node2"]["gpus"], jobs[in_pods]["np"]) == (gpus[:1], 2)
     (pod,) = objects(site, f"pods -l gpufab/job={in_pods}").values()
