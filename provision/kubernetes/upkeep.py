@@ -52,7 +52,8 @@ def listing(client: Client) -> list[dict[str, Any]]:
 
 def stop(client: Client, follower: Follower, grace: int | None) -> JobEnd:
     # A pod's log is deleted with the pod, so the ranks' last lines reach only a stream that is already open.
-    follower.open_logs(0 if grace == 0 else _OPEN_LOGS_SECONDS)
+    with contextlib.suppress(OSError):  # the job must stop even if its lines cannot be printed
+        follower.open_logs(0 if grace == 0 else _OPEN_LOGS_SECONDS)
     job = follower.job
     if not job.outcome or job.live_pods:
         halt(client, job, job.outcome or Outcome("stopped", 130, f"stopped by {client.user()}"), grace)
