@@ -86,6 +86,7 @@ def _holds_secret(path: Path, name: str) -> bool:
             return suffix in (".pem", ".key")
         if path.stat().st_size <= _MOST_SEARCHED_BYTES:
             content += file.read()
+    content = content.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # as in text pasted from a web page
     if _WHOLE_KEY.search(content):
         return True
     if _SOURCE_SUFFIX.fullmatch(suffix):

@@ -54,6 +54,7 @@ CREDENTIALS = {
     "prod.env": "WANDB_API_KEY=abc\n",
     ".aws/credentials": "[default]\n",
     "aws.txt": "[default]\naws_secret_access_key = " + "a" * 40,
+    "pasted.txt": "aws_secret_access_key\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}" + "a" * 40,
     ".docker/config.json": "{}",
     ".netrc": "machine a login b password c",
     ".git-credentials": "https://me:hunter2@example.com\n",
