@@ -25,7 +25,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 unit: .venv/ready .venv-3.8/ready
-	$(PYTEST) -q tests/unit tests/agent
+	$(PYTEST) -q tests/unit tests/agent tests/sim
 	.venv-3.8/bin/python -m pytest -q -p no:cacheprovider tests/agent
 
 demo: .venv/ready

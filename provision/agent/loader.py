@@ -68,6 +68,7 @@ def sources() -> dict[str, tuple[bool, str]]:
     return getattr(__spec__.loader, "sources", None) or _read_sources()
 
 
+@functools.lru_cache
 def _read_kit() -> dict[str, str]:
     root = os.path.join(os.path.dirname(os.path.dirname(__file__)), "kit")
     files = {}

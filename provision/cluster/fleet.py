@@ -1,13 +1,14 @@
 """An inventory's hosts with their settings, and sessions to many of them at once."""
 
 import contextlib
+import functools
 import ipaddress
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from provision.access import Access
+from provision.agent.clock import SYSTEM_CLOCK, Clock
 from provision.cluster.settings import Settings, near_misses
 from provision.cluster.site import secret_sources
 from provision.errors import GpufabError, InputError
@@ -127,7 +128,9 @@ def is_routable(address: str) -> bool:
         return False
 
 
-def on_each(names: Iterable[str], work: Callable[[str], T]) -> tuple[dict[str, T], dict[str, GpufabError]]:
+def on_each(
+    names: Iterable[str], work: Callable[[str], T], clock: Clock = SYSTEM_CLOCK
+) -> tuple[dict[str, T], dict[str, GpufabError]]:
     """Run `work` for all nodes at once: the results, and the errors, in the order of `names`.
 
     The threads are daemons, unlike a ThreadPoolExecutor's, so Ctrl-C never waits for a hung node.
@@ -141,9 +144,7 @@ def on_each(names: Iterable[str], work: Callable[[str], T]) -> tuple[dict[str, T
         except BaseException as error:
             errors[name] = error
 
-    threads = {name: threading.Thread(target=attempt, args=(name,), daemon=True) for name in names}
-    for thread in threads.values():
-        thread.start()
+    threads = {name: clock.start_thread(functools.partial(attempt, name)) for name in dict.fromkeys(names)}
     for thread in threads.values():
         thread.join()
     failed = {}

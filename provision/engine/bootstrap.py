@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import threading
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -102,9 +101,10 @@ def carry_out(
         return
     for name in met.keys() - active.keys():
         met[name].stopped.update(met[name].roles)
-    finished = {name: {phase.name: threading.Event() for phase in PHASES} for name in active}
+    finished = {name: {phase.name: visit.clock.event() for phase in PHASES} for name in active}
     exporters = {name for name in active if any(isinstance(step.item, Export) for step in plans[name])}
-    roll = Roll(name for name in active if any(hasattr(role.module, "load_driver") for role in roles[name]))
+    with_driver = [name for name in active if any(hasattr(role.module, "load_driver") for role in roles[name])]
+    roll = Roll(with_driver, visit.clock)
     run = Run(cluster, visit, files, options.check, donors, exporters, finished, roll, options.reboot)
     visit.on_each(active, lambda name: NodeRunner(run, active[name], roles[name]).run())
 

@@ -1,10 +1,10 @@
 """The rolling reboot: whose turn it is, and what stops it."""
 
 import contextlib
-import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from provision.agent.clock import Clock
 from provision.engine.model import Node
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -13,12 +13,12 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 class Roll:
     """Hands out turns in the order of `names`. Once a turn has gone wrong, no other begins."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], clock: Clock) -> None:
         self.names = tuple(names)
         self._line = list(self.names)
         self._away: set[str] = set()
         self._culprit = ""
-        self._moved = threading.Condition()
+        self._moved = clock.condition()
 
     def enter(self, name: str, at_once: int) -> str:
         """Wait for this node's turn. If none is to come, the answer is the node that stopped the roll."""

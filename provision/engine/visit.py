@@ -3,11 +3,11 @@
 import contextlib
 import getpass
 import socket
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from provision.access import Access
+from provision.agent.clock import SYSTEM_CLOCK, Clock
 from provision.cluster.events import Emit, Notice, Progress, Result, Summary, Totals
 from provision.cluster.fleet import Fleet, on_each
 from provision.errors import GpufabError, InputError
@@ -30,7 +30,9 @@ class Visit:
         check: bool = False,
         force: bool = False,
         python_for: Callable[[str, Mapping[str, str]], Iterable[bytes]] | None = None,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
+        self.clock = clock
         self.fleet = fleet
         self.emit = emit
         self.totals = {name: Totals() for name in selected}
@@ -39,7 +41,7 @@ class Visit:
         self._check = check
         self._force = force
         self._python_for = python_for
-        self._started = time.monotonic()
+        self._started = self.clock.monotonic()
         self._earlier_trips: dict[str, int] = {}  # of the session that a reboot ended
         for warning in fleet.warnings:
             emit(Notice(warning, warning=True))
@@ -59,7 +61,7 @@ class Visit:
         for name in self.totals.keys() & self.fleet.sessions.keys():
             self.totals[name].round_trips = self.fleet.sessions[name].round_trips + self._earlier_trips.get(name, 0)
         awaiting = tuple(name for name in self.totals if name in self.awaiting_reboot)
-        return Summary(self.totals, self._check, round(time.monotonic() - self._started, 2), slots, awaiting)
+        return Summary(self.totals, self._check, round(self.clock.monotonic() - self._started, 2), slots, awaiting)
 
     def on_each(self, names: Iterable[str], work: Callable[[str], T]) -> dict[str, T]:
         """The results of the nodes where `work` succeeds. A failure is reported at once, and stops no other."""
@@ -79,7 +81,7 @@ class Visit:
             finally:
                 self.emit(Progress(name, ""))
 
-        return on_each(names, reporting)[0]
+        return on_each(names, reporting, self.clock)[0]
 
     def begin(self, names: Iterable[str], files: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
         """Each reachable node's facts and files. If another run holds any node, nothing is done on any."""
@@ -130,15 +132,15 @@ class Visit:
         old = self.fleet.sessions[name]
         self._earlier_trips[name] = old.round_trips
         old.close()
-        deadline = time.monotonic() + timeout
+        deadline = self.clock.monotonic() + timeout
         while absence := self._absence(name, old_boot):
-            if time.monotonic() > deadline:
+            if self.clock.monotonic() > deadline:
                 raise UnreachableError(
                     f"it has not come back within {timeout} s of its reboot: {absence}",
                     "Look at its console. If it only boots slowly, raise driver_reboot_timeout and run again.",
                 )
             self.emit(Progress(name, "rebooting", absence.partition("\n")[0]))
-            time.sleep(_KNOCK_SECONDS)
+            self.clock.sleep(_KNOCK_SECONDS)
         reply = self._begin(name, files)
         if "held_by" in reply:
             raise GpufabError(f"since its reboot it is held by {reply['held_by']}", "Run again when that has ended.")

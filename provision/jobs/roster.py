@@ -1,12 +1,12 @@
 """The controller's channels to the nodes, and what the nodes together know of each job."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from provision.access import Access
+from provision.agent.clock import SYSTEM_CLOCK, Clock
 from provision.agent.errors import Failure
 from provision.agent.jobs.inquiry import Answers
 from provision.agent.jobs.record import Record
@@ -39,7 +39,10 @@ class Known:
 
 
 class Roster:
-    def __init__(self, fleet: Fleet, access: Access, emit: Emit, save_pins: bool = True) -> None:
+    def __init__(
+        self, fleet: Fleet, access: Access, emit: Emit, save_pins: bool = True, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
+        self.clock = clock
         self.fleet = fleet
         self.emit = emit
         self.silent: dict[str, tuple[float, GpufabError]] = {}
@@ -61,7 +64,7 @@ class Roster:
 
     def call(self, name: str, step: str, /, *channels: Any, **arguments: Any) -> Any:
         since, error = self.silent.get(name, (0, None))
-        if error and time.monotonic() - since < _REST_SECONDS:
+        if error and self.clock.monotonic() - since < _REST_SECONDS:
             raise error
         try:
             session = self.lend(name)
@@ -71,7 +74,7 @@ class Roster:
                 session.close()
                 raise
         except UnreachableError as unreachable:
-            self.silent[name] = (time.monotonic(), unreachable)
+            self.silent[name] = (self.clock.monotonic(), unreachable)
             raise
         self.silent.pop(name, None)
         if spare := self.fleet.sessions.pop(name, None):
@@ -80,7 +83,7 @@ class Roster:
         return reply
 
     def ask(self, names: Iterable[str], step: str, arguments: Callable[[str], Mapping[str, Any]]) -> Answers:
-        replies, errors = on_each(dict.fromkeys(names), lambda name: self.call(name, step, **arguments(name)))
+        replies, errors = on_each(names, lambda name: self.call(name, step, **arguments(name)), self.clock)
         return replies, {name: Failure(error.cause, error.fix) for name, error in errors.items()}
 
     def hang_up(self, but: Iterable[str] = ()) -> None:

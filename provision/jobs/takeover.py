@@ -1,8 +1,6 @@
 """Taking a job from a coordinator that has gone: to resume it, or to mark it stopped."""
 
 import dataclasses
-import secrets
-import time
 from collections.abc import Mapping
 
 from provision.agent.jobs import inquiry
@@ -18,7 +16,8 @@ def _take_over(roster: Roster, known: Known, assume_off: bool) -> tuple[Record, 
     job = known.record.spec.id
     answering = [name for name in roster.answering() if name in known.record.spec.hosts]
     _require_proof(known.record, answering, assume_off)
-    term = (max(sighting["term"][0] for sighting in known.sightings.values()) + 1, secrets.token_hex(4))
+    highest = max(sighting["term"][0] for sighting in known.sightings.values())
+    term = (highest + 1, f"{roster.clock.random.getrandbits(32):08x}")
     involved = [name for name in answering if name in known.record.nodes or name in known.sightings]
     copies, _ = roster.ask(involved, "fence", lambda _: {"job": job, "term": term})
     if not any(copies.values()):
@@ -80,7 +79,7 @@ def resume(
     record.lead, record.outcome, record.ended, record.waiting_for, record.hook_error = holders[0], None, None, "", ""
     record.restarts_left = spec.max_restarts if by_hand else record.restarts_left - 1
     record.skips_missing_outputs, record.preparing = skip_missing_outputs, ""
-    record.resumed = time.time()
+    record.resumed = roster.clock.time()
     survivors = [name for name in record.attempts[-1].nodes if name in fenced] if record.attempts else []
     if survivors and not record.sharers:
         seeing = inquiry.sharers(roster.ask, spec, survivors[0], spec.candidates)
@@ -102,11 +101,11 @@ def resume(
 def stop(roster: Roster, known: Known, grace: int, assume_off: bool) -> Record:
     """Returns once the job has ended, for whatever reason."""
     job, by = known.record.spec.id, roster.user(next(iter(known.sightings)))
-    deadline = time.monotonic() + grace + known.record.lease_seconds + _STOP_PATIENCE
+    deadline = roster.clock.monotonic() + grace + known.record.lease_seconds + _STOP_PATIENCE
     while not known.record.outcome:
         leading = [name for name, sighting in known.sightings.items() if sighting["leading"]]
         # Gone, stuck or out of this machine's reach: shutting it out ends the job in each case.
-        if not leading or time.monotonic() > deadline:
+        if not leading or roster.clock.monotonic() > deadline:
             return _write_off(roster, known, by, assume_off)
         roster.ask(leading, "stop", lambda _: {"job": job, "by": by, "grace": grace})
         known = roster.find(job, quietly=True)
@@ -118,7 +117,7 @@ def stop(roster: Roster, known: Known, grace: int, assume_off: bool) -> Record:
 def _write_off(roster: Roster, known: Known, by: str, assume_off: bool) -> Record:
     record, fenced = _take_over(roster, known, assume_off)
     record.outcome = record.outcome or Outcome("stopped", 130, f"stopped by {by}")
-    record.ended, record.waiting_for, record.ticket = record.ended or time.time(), "", None
+    record.ended, record.waiting_for, record.ticket = record.ended or roster.clock.time(), "", None
     if attempt := record.current:
         attempt.unconfirmed = [name for name in attempt.nodes if name not in fenced]
         attempt.outcome = None if attempt.unconfirmed else record.outcome

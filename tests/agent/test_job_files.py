@@ -9,6 +9,7 @@ import pytest
 from provision.agent import paths
 from provision.agent.errors import Failure
 from provision.agent.jobs import logs, store, tickets
+from provision.agent.jobs.local_node import THIS_NODE
 
 
 @pytest.fixture(autouse=True)
@@ -43,18 +44,18 @@ def test_a_lower_term_is_refused_and_an_older_record_ignored():
     def record(term, revision):
         return {"spec": {"id": "j"}, "term": term, "revision": revision}
 
-    store.keep(record([1, "b"], 5))
-    store.keep(record([1, "b"], 4))
+    store.keep(record([1, "b"], 5), THIS_NODE)
+    store.keep(record([1, "b"], 4), THIS_NODE)
     assert store.record("j")["revision"] == 5
-    store.admit("j", [2, "a"])
+    store.admit("j", [2, "a"], THIS_NODE)
     with pytest.raises(Failure, match=store.SUPERSEDED):
-        store.keep(record([1, "b"], 6))
+        store.keep(record([1, "b"], 6), THIS_NODE)
 
 
 def test_tickets_keep_their_order_and_expire_unless_renewed(monkeypatch):
     def renew(job, now):
-        monkeypatch.setattr(store, "clock", lambda: now)
-        return [one["number"] for one in tickets.renew({"job": job, "seconds": 10})]
+        monkeypatch.setattr(THIS_NODE.clock, "boot_time", lambda: now)
+        return [one["number"] for one in tickets.renew({"job": job, "seconds": 10}, THIS_NODE)]
 
     assert [renew("a", 0), renew("b", 1), renew("a", 2), renew("b", 9)] == [[1], [1, 2], [1], [1, 2]]
     assert [renew("b", 13), renew("a", 14)] == [[2], [2, 3]]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from provision.agent.clock import SYSTEM_CLOCK
 from provision.cluster.driver import Device, Driver
 from provision.cluster.facts import Gpu
 from provision.engine.model import Cluster, Node, Postponed
@@ -281,7 +282,7 @@ def test_the_default_image_waits_for_gpus_and_a_bundle_foresees_them(tmp_path, r
 
 
 def test_turns_go_in_order_and_a_bad_one_ends_the_roll():
-    roll, answers = Roll(["a", "b", "c", "d", "e"]), {}
+    roll, answers = Roll(["a", "b", "c", "d", "e"], SYSTEM_CLOCK), {}
     waiting = {
         name: threading.Thread(target=lambda name=name: answers.update({name: roll.enter(name, 2)}), daemon=True)
         for name in "edc"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from typing import Any, Mapping, Sequence
 
+from ..clock import Clock
 from ..errors import Failure
 from . import inquiry
 from .crew import Crew
@@ -22,9 +22,14 @@ class NoQuorum(Shortage):
     """Too few witnesses answer to rule out that another coordinator is at work."""
 
 
+class QueuedBehind(Shortage):
+    """Jobs that are earlier in the queue must start first."""
+
+
 class Admission:
-    def __init__(self, record: Record, crew: Crew, likely: Sequence[str]) -> None:
+    def __init__(self, record: Record, crew: Crew, clock: Clock, likely: Sequence[str]) -> None:
         self._record, self._spec, self._crew = record, record.spec, crew
+        self._clock = clock
         self._about = {"job": self._spec.id, "term": record.term}
         self._even = LAUNCHERS[self._spec.launcher].even
         # Where the job fitted a moment ago. These alone are asked first, unless it needs to know its spares.
@@ -37,10 +42,11 @@ class Admission:
 
     def shun(self, errors: Mapping[str, Failure]) -> None:
         """Nodes that answer but cannot do their part, as with a full disk, would be chosen again and again."""
-        self._shunned.update({name: (time.monotonic() + _SHUN_SECONDS, error) for name, error in errors.items()})
+        until = self._clock.monotonic() + _SHUN_SECONDS
+        self._shunned.update({name: (until, error) for name, error in errors.items()})
 
     def shunned(self) -> dict[str, Failure]:
-        return {name: error for name, (until, error) in self._shunned.items() if time.monotonic() < until}
+        return {name: error for name, (until, error) in self._shunned.items() if self._clock.monotonic() < until}
 
     def find(self, queues: bool, yields: bool) -> list[Share]:
         """Where the job could start now. Raises Shortage if nowhere. One that `yields` leaves waiters their nodes."""
@@ -51,7 +57,8 @@ class Admission:
         output = self._spec.outputs_on(self._spec.queue)
         if earlier := [one for one in ahead if queues and one.get("output") == output]:
             self.stand_aside()
-            raise Shortage(f"its turn with the output {self._spec.output}, after {inquiry.in_words(earlier)}", "", True)
+            cause = f"its turn with the output {self._spec.output}, after {inquiry.in_words(earlier)}"
+            raise QueuedBehind(cause, "", True)
         ahead = [one for one in ahead if set(one["nodes"]) & set(self._spec.candidates)]
         names = [name for name in self._spec.candidates if name not in inquiry.promised(ahead)]
         likely, self._likely = [name for name in names if name in self._likely], ()
@@ -64,7 +71,7 @@ class Admission:
                 return self._place(names)
         except Shortage:
             if len(names) < len(self._spec.candidates):
-                raise Shortage(f"its turn, after {inquiry.in_words(ahead)}", "Add --wait.", True) from None
+                raise QueuedBehind(f"its turn, after {inquiry.in_words(ahead)}", "Add --wait.", True) from None
             raise
 
     def _stand_in_line(self) -> list[dict[str, Any]]:
@@ -171,7 +178,8 @@ class Admission:
         if granted.get(first):
             granted, errors = self._crew.ask(rest, "claim", request)
         won = all(granted.values()) and not errors
-        self.release([name for name in {*self.holding, *by_node} if name not in (by_node if won else self.holding)])
+        kept = by_node if won else self.holding
+        self.release([name for name in (*self.holding, *by_node) if name not in kept])
         self.holding = list(by_node) if won else self.holding
         self.shun(errors)
         return won

@@ -6,16 +6,16 @@ So whoever shuts this coordinator out of one node knows when the ranks on all th
 
 from __future__ import annotations
 
-import threading
+import functools
 from dataclasses import dataclass, field
 from typing import Any, Callable, Mapping, Sequence
 
+from ..clock import Clock
 from ..errors import Failure
 from .crew import Crew, Peer, Silent, Superseded
-from .keeper import ENDED, HALT, IDLE_SECONDS, KILL, PREPARE, READY, RUNNING, START
+from .orders import ENDED, HALT, IDLE_SECONDS, KILL, PREPARE, READY, RUNNING, START
 from .plan import NodePlan
 from .record import LEASE_MARGIN, Outcome, Record
-from .store import clock
 from .verdict import Verdict
 
 _FAILURE_GRACE = 5  # seconds for the other ranks, once one has failed
@@ -36,28 +36,29 @@ class _Contact:
 
 
 class Supervision:
-    def __init__(self, record: Record, plans: Sequence[NodePlan], crew: Crew) -> None:
+    def __init__(self, record: Record, plans: Sequence[NodePlan], crew: Crew, clock: Clock) -> None:
+        self._clock, self._now = clock, clock.boot_time
         self._record, self._spec, self._crew = record, record.spec, crew
         self._attempt, self._lease = record.attempts[-1], record.lease_seconds
         self._listeners = {plan.part.node for plan in plans if plan.listens}
-        self._members = {name: _Contact(clock()) for name in self._attempt.nodes}
+        self._members = {name: _Contact(self._now()) for name in self._attempt.nodes}
         witnesses = record.witnesses if self._attempt.witnessed else ()
-        self._witnesses = {name: self._members.get(name) or _Contact(clock()) for name in witnesses}
+        self._witnesses = {name: self._members.get(name) or _Contact(self._now()) for name in witnesses}
         self._orders = dict.fromkeys(self._members, PREPARE)
         self._verdict = Verdict(self._spec.launcher, self._members.keys() - self._listeners)
         self.broken: dict[str, Failure] = {}  # nodes that could not start their container, or CUDA in it
-        self.running = threading.Event()  # every container has started
-        self._news = threading.Condition()
+        self.running = clock.event()  # every container has started
+        self._news = clock.condition()
         self._done = False
         self._superseded = False
         self._granted = 0.0  # the end of the latest lease that was sent
         self._counted: set[tuple[str, int | None]] = set()
-        self._progress: tuple[object, float] = (None, clock())
+        self._progress: tuple[object, float] = (None, self._now())
 
     def run(self, stop_request: Callable[[], Mapping[str, Any]]) -> tuple[Outcome, list[str]]:
         """The outcome, and the nodes that fell silent. When this returns, no rank is running anywhere."""
         for name, contact in {**self._witnesses, **self._members}.items():
-            threading.Thread(target=self._pulse, args=(name, contact, self._crew.peer(name)), daemon=True).start()
+            self._clock.start_thread(functools.partial(self._pulse, name, contact, self._crew.peer(name)))
         with self._news:
             try:
                 while not (outcome := self._judge()) and not (request := stop_request()):
@@ -75,8 +76,8 @@ class Supervision:
             # A node that turns out to be dead explains more than the ranks that lost it.
             if silent and outcome.state == "failed":
                 self._verdict.end(self._silence(silent))
-                outcome = self._verdict.outcome(clock()) or outcome
-        for name in (*silent, *self._witnesses.keys() & set(self._quiet(self._witnesses))):
+                outcome = self._verdict.outcome(self._now()) or outcome
+        for name in (*silent, *self._quiet(self._witnesses)):
             self._crew.give_up_on(name, Silent("it stopped answering", "Check the node and its link."))
         return outcome, silent
 
@@ -97,7 +98,7 @@ class Supervision:
         about = {"job": self._spec.id, "term": self._record.term}
         while not self._done:
             with self._news:
-                order, until, asked = self._orders.get(name), self._lease_end(), clock()
+                order, until, asked = self._orders.get(name), self._lease_end(), self._now()
                 if order in (START, HALT):
                     self._granted = max(self._granted, until)
             try:
@@ -114,16 +115,16 @@ class Supervision:
                         hold_seconds=max(IDLE_SECONDS * (order == KILL), self._lease + LEASE_MARGIN),
                     )
                 with self._news:
-                    contact.asked, contact.offset, contact.status = asked, status["clock"] - clock(), status
+                    contact.asked, contact.offset, contact.status = asked, status["clock"] - self._now(), status
             except Superseded:
                 self._superseded = True
             except Failure:
                 pass  # the lease decides
             is_steady = order is None or (order == START and contact.phase == RUNNING)
-            pause = clock() + (0.3 if is_steady or contact.asked != asked else 0.05)
+            pause = self._now() + (0.3 if is_steady or contact.asked != asked else 0.05)
             with self._news:
-                while not self._done and self._orders.get(name) == order and clock() < pause:
-                    self._news.wait(pause - clock())
+                while not self._done and self._orders.get(name) == order and self._now() < pause:
+                    self._news.wait(pause - self._now())
 
     def _command(self, names: Sequence[str], order: str) -> None:
         if any(self._orders[name] != order for name in names):
@@ -143,14 +144,14 @@ class Supervision:
             self._command(list(members if listening else self._listeners), START)
 
     def _quiet(self, contacts: Mapping[str, _Contact]) -> list[str]:
-        return [name for name, one in contacts.items() if clock() - one.asked > self._lease / 2]
+        return [name for name, one in contacts.items() if self._now() - one.asked > self._lease / 2]
 
     def _silence(self, names: Sequence[str]) -> Outcome:
         what = f"{', '.join(names)} gave no answer for {self._lease} s"
         return Outcome("failed", 1, what if names else "its coordinator was too slow to renew the leases")
 
     def _judge(self) -> Outcome | None:
-        now = clock()
+        now = self._now()
         for name, contact in self._members.items():
             self._take_exits(name, contact.status, now)
         if now > self._lease_end() or any(contact.status.get("expired") for contact in self._members.values()):
@@ -188,23 +189,23 @@ class Supervision:
         return 0 < self._spec.stall_seconds < now - self._progress[1]
 
     def _wind_up(self, grace: Callable[[], float]) -> None:
-        members, began = self._members, clock()
+        members, began = self._members, self._now()
         self._command(list(members), HALT)
 
         def is_saving(contact: _Contact) -> bool:
             return contact.phase != ENDED and (contact.asked < began or bool(contact.status.get("ranks")))
 
-        while any(map(is_saving, members.values())) and clock() < min(began + grace(), self._lease_end()):
+        while any(map(is_saving, members.values())) and self._now() < min(began + grace(), self._lease_end()):
             self._wait()
         self._command(list(members), KILL)
-        killed = clock()
+        killed = self._now()
 
         def may_run(contact: _Contact) -> bool:
             if contact.phase == ENDED:
                 return False
             # A node that still answers is worth waiting for: its GPUs are not free until Docker is done.
-            is_answering = clock() - contact.asked < self._lease and clock() < killed + _KILL_PATIENCE
-            return is_answering or clock() < self._granted + LEASE_MARGIN
+            is_answering = self._now() - contact.asked < self._lease and self._now() < killed + _KILL_PATIENCE
+            return is_answering or self._now() < self._granted + LEASE_MARGIN
 
         while any(map(may_run, members.values())):
             self._wait()

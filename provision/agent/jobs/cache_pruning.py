@@ -9,7 +9,7 @@ import time
 from typing import Any, Iterator
 
 from ..errors import Failure
-from . import caches, claims, environment_store, environments, store
+from . import caches, claims, environment_store, environments, locks, store
 from .spec import Spec
 
 _RESERVED_SECONDS = 60  # from a job's asking for an environment to its claim
@@ -20,7 +20,7 @@ IN_USE, RECENT = "in use", "recent"
 def prune(user: str | None, days: int, check: bool) -> list[dict[str, Any]]:
     """What `user`, or with None everyone, has here. `spared` says why an entry stays, and is empty if it goes."""
     owners = [owner for owner in caches.owners() if user in (None, owner)]
-    with store.turn(caches.LOCK):  # no job starts meanwhile, so nothing slow is done in here
+    with locks.lock(caches.LOCK):  # no job starts meanwhile, so nothing slow is done in here
         running = _running_jobs()
         entries = [entry for owner in owners for entry in _entries(owner, running, time.time() - days * 86400)]
         for entry in entries:

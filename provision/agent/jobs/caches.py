@@ -13,11 +13,11 @@ import re
 from typing import Mapping
 
 from .. import disk, paths, process
-from . import store, users
+from . import locks, users
 from .spec import Host
 
 MOUNT = "/gpufab/cache"  # in the container
-LOCK = "caches"  # for store.turn: making a cache, and choosing what to prune
+LOCK = "caches"  # for locks.lock: making a cache, and choosing what to prune
 
 # Each variable's directory, named as its program would name it under XDG_CACHE_HOME.
 # TORCH_EXTENSIONS_DIR is left out: a build that is killed leaves a lock file there, on which every later one waits.
@@ -50,7 +50,7 @@ def owners() -> list[str]:
 def make(user: str) -> None:
     """Before each container that mounts the cache starts. The directory's time then tells when it was last used."""
     ids = users.required_account(user)
-    with store.turn(LOCK):
+    with locks.lock(LOCK):
         os.makedirs(directory(user), 0o700, exist_ok=True)
         if os.stat(directory(user)).st_uid != ids["uid"]:  # new, or the account has a new uid
             process.run(["chown", "-hR", f"{ids['uid']}:{ids['gid']}", directory(user)], 600).must("chown")

@@ -19,7 +19,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from .. import disk, paths, process
 from ..errors import Failure
-from . import store
+from . import locks
 
 UNDO = "uncap.sh"  # in the keeper's folder
 CARRIED = re.compile(r"gpufab: (\d+) bytes went through the cap")  # in the launcher's log
@@ -67,7 +67,7 @@ def put_on(job: str, cap: Mapping[str, Any]) -> None:
     name, folder = cap["interface"], paths.running_job(job)
     if not name:
         raise Failure("it cannot be capped: its training address is on none of its interfaces", "Set train_network.")
-    with store.turn(_TURN):
+    with locks.lock(_TURN):
         link = json.loads(_must(["ip", "-json", "address", "show", "dev", name]))[0]
         hook = _must(["tc", "qdisc", "show", "dev", name])
         if "qdisc ingress " in hook:  # it has the one place that clsact needs

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import random
-import threading
-import time
+import functools
 import traceback
 from concurrent.futures import Future
 from typing import Any, Callable, Mapping, NoReturn, Sequence, TypeVar
 
-from .. import disk, paths
+from .. import paths
 from ..errors import Failure
 from . import environments, hook, inquiry, staging, store, units
-from .admission import Admission, NoQuorum
+from .admission import Admission, NoQuorum, QueuedBehind
 from .attempt import Supervision
-from .crew import Crew, Silent, Superseded
+from .crew import Crew, Silent, Superseded, ssh_peer
+from .local_node import THIS_NODE, LocalNode
 from .outputs.locate import NodeFailure
 from .outputs.manager import OutputManager
 from .outputs.recovery import OutputShortage
@@ -45,13 +44,14 @@ class Coordinator:
     and seconds to `settle` until an earlier coordinator's leases are over.
     """
 
-    def __init__(self, record: Record, brief: Mapping[str, Any]) -> None:
+    def __init__(
+        self, record: Record, brief: Mapping[str, Any], node: LocalNode, crew: Crew, outputs: OutputManager
+    ) -> None:
         self._record, self._spec, self._brief = record, record.spec, brief
         self._here = record.lead
         self._next_round = 0.0
-        self._crew = Crew(record.spec, self._here)
-        self._admission = Admission(record, self._crew, brief.get("likely", ()))
-        self._outputs = OutputManager(record)
+        self._node, self._clock, self._crew, self._outputs = node, node.clock, crew, outputs
+        self._admission = Admission(record, crew, node.clock, brief.get("likely", ()))
         for name in brief.get("down", ()):
             self._crew.give_up_on(name, Silent("it does not answer"))
         self._admission.shun({name: Failure(*why) for name, why in brief.get("shunned", {}).items()})
@@ -70,7 +70,7 @@ class Coordinator:
                 outcome = Outcome("failed", 1, f"gpufab's coordinator has a bug:\n{traceback.format_exc()}")
             self._finish(outcome)
         except (_Left, Superseded):
-            units.wake_at_boot(self._spec.id, False)
+            self._node.wake_at_boot(self._spec.id, False)
             for name in list(self._admission.holding):
                 with contextlib.suppress(Superseded):
                     self._admission.release([name])
@@ -80,7 +80,7 @@ class Coordinator:
         if "likely" not in self._brief:  # resumed, or woken at boot: perhaps only to learn that the job has ended
             self._publish()
         if record.current:
-            time.sleep(self._brief.get("settle", 0))
+            self._clock.sleep(self._brief.get("settle", 0))
             record.current.outcome = Outcome("failed", 1, "its coordinator was lost")
         while True:
             plans = self._acquire()
@@ -91,18 +91,18 @@ class Coordinator:
             self._publish()
 
     def _stop_request(self) -> Mapping[str, Any]:
-        return disk.read_record(f"{units.folder(units.COORDINATOR, self._spec.id)}/stop.json")
+        return self._node.read_record(f"{units.folder(units.COORDINATOR, self._spec.id)}/stop.json")
 
     def _acquire(self) -> list[NodePlan]:
         """A restart goes ahead of the queue for a while, and keeps the slots that it still has."""
         record, spec, admission = self._record, self._spec, self._admission
-        began = time.monotonic()
+        began = self._clock.monotonic()
         patience = spec.restart_seconds if record.attempts and not self._brief.get("is_new") else 0
         self._brief = {**self._brief, "is_new": False}
         while True:
             if self._stop_request():
                 raise _Stopped
-            waited = time.monotonic() - began
+            waited = self._clock.monotonic() - began
             queues = spec.wait and waited >= patience
             if queues:
                 admission.release(admission.holding)
@@ -116,14 +116,16 @@ class Coordinator:
                 if record.lead not in nodes:
                     self._hand_over(nodes, is_new=not patience)
                 if self._install_requirements(nodes):
-                    began = time.monotonic()
+                    began = self._clock.monotonic()
                     continue  # other jobs may have started meanwhile
                 plans = make_plan(spec, len(record.attempts) + 1, shares)
                 if admission.claim(plans):
                     # Of two jobs that claim at once with one output, at least one now sees the other.
                     self._outputs.locate(self._crew.ask, is_restart=bool(patience))
                     return plans
-                time.sleep(random.uniform(0.05, 0.5))  # another job got in first; do not collide again
+                self._clock.sleep(
+                    self._clock.random.uniform(0.05, 0.5)
+                )  # another job got in first; do not collide again
             except Shortage as shortage:
                 if isinstance(shortage, OutputShortage):
                     admission.stand_aside()
@@ -134,8 +136,9 @@ class Coordinator:
                 if not (spec.wait or is_cut_off) and waited > max(patience, _RACE_SECONDS):
                     raise self._defeat(shortage, patience) from None
                 if spec.wait or patience:
-                    self._wait(shortage.cause, queues)
-                time.sleep(min(0.5 + waited / 60, 5, spec.ticket_seconds / 5) * random.uniform(0.8, 1.2))
+                    self._wait(shortage, queues)
+                interval = min(0.5 + waited / 60, 5, spec.ticket_seconds / 5)
+                self._clock.sleep(interval * self._clock.random.uniform(0.8, 1.2))
 
     def _prefers_other_nodes(self, nodes: Sequence[str], is_restart: bool) -> bool:
         """True if the placement was made before it was known that other nodes have the outputs."""
@@ -166,17 +169,16 @@ class Coordinator:
             except Exception as error:
                 result.set_exception(error)
 
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        renewed = time.monotonic()
+        thread = self._clock.start_thread(run)
+        renewed = self._clock.monotonic()
         try:
             while not result.done():
                 thread.join(0.1)
                 if self._stop_request():
                     raise _Stopped
-                if time.monotonic() - renewed > min(_HOLD_SECONDS, self._spec.ticket_seconds / 5):
+                if self._clock.monotonic() - renewed > min(_HOLD_SECONDS, self._spec.ticket_seconds / 5):
                     self._admission.renew()
-                    renewed = time.monotonic()
+                    renewed = self._clock.monotonic()
             self._crew.rejoin(crew)
             return result.result()
         finally:
@@ -192,16 +194,17 @@ class Coordinator:
             fix = f"{shortage.fix} Then run `gpufab resume {self._spec.id}`." if patience else shortage.fix
         return Failure(f"it could not restart{f' within {patience} s' * bool(patience)}: {shortage.cause}", fix)
 
-    def _wait(self, reason: str, queues: bool) -> None:
-        record = self._record
+    def _wait(self, shortage: Shortage, queues: bool) -> None:
+        record, reason = self._record, shortage.cause
         if queues:
-            units.wake_at_boot(self._spec.id, True)
-        is_due = time.monotonic() > self._next_round  # now and then, to learn if the job was stopped in our absence
+            self._node.wake_at_boot(self._spec.id, True)
+        # Now and then, to learn if the job was stopped in our absence.
+        is_due = self._clock.monotonic() > self._next_round
         if is_due or reason != record.waiting_for:
             is_due, record.waiting_for = is_due or not record.waiting_for, reason
             self._publish(None if is_due else [])
-            self._next_round = time.monotonic() + _ROUND_SECONDS if is_due else self._next_round
-        if reason.startswith("its turn"):  # a long queue must not keep an agent for each job on every node
+            self._next_round = self._clock.monotonic() + _ROUND_SECONDS if is_due else self._next_round
+        if isinstance(shortage, QueuedBehind):  # a long queue must not keep an agent for each job on every node
             self._crew.keep_only([self._spec.queue])
 
     def _learn_addresses(self, shares: Sequence[Share]) -> None:
@@ -225,7 +228,7 @@ class Coordinator:
         error = self._publish(with_code=nodes[:1])[1].get(record.lead)
         if error:
             self._stay(error)
-        units.wake_at_boot(self._spec.id, False)
+        self._node.wake_at_boot(self._spec.id, False)
         self._admission.release(self._admission.holding)
         brief = {"secrets": self._brief["secrets"], "likely": nodes, "down": self._crew.resting(), "is_new": is_new}
         brief["shunned"] = {name: [error.cause, error.fix] for name, error in self._admission.shunned().items()}
@@ -243,7 +246,7 @@ class Coordinator:
 
     def _attempt(self, plans: Sequence[NodePlan]) -> Outcome:
         record, spec = self._record, self._spec
-        units.wake_at_boot(spec.id, False)
+        self._node.wake_at_boot(spec.id, False)
         self._admission.leave_line()
         attempt = self._new_attempt(plans)
         record.attempts.append(attempt)
@@ -258,7 +261,7 @@ class Coordinator:
             attempt.outcome = Outcome("failed", 1, f"{name}: {error.cause}\n{error.fix}".strip(), name)
             return attempt.outcome
         self._crew.keep_only([*attempt.nodes, *(record.witnesses if attempt.witnessed else ())])
-        supervision, crew = Supervision(record, plans, self._crew), Crew(spec, self._here)
+        supervision, crew = Supervision(record, plans, self._crew, self._clock), self._crew.another()
         spares = self._admission.spares(attempt.nodes)
         with self._outputs.attended(crew, supervision.running, spares, lambda: self._publish_beside(crew)):
             outcome, attempt.unconfirmed = supervision.run(self._stop_request)
@@ -277,7 +280,7 @@ class Coordinator:
         # With no second node to miss it, a lone node needs the witnesses for that.
         witnessed = len(plans) == 1 and bool(record.restarts_left and self._admission.spares(nodes))
         parts = [plan.part for plan in plans]
-        return Attempt(len(record.attempts) + 1, time.time(), parts, witnessed, lease_seconds=lease, epoch=None)
+        return Attempt(len(record.attempts) + 1, self._clock.time(), parts, witnessed, lease_seconds=lease, epoch=None)
 
     def _carry_outputs(self, attempt: Attempt) -> dict[str, Failure]:
         """Returns the node that could not do its part."""
@@ -316,37 +319,43 @@ class Coordinator:
 
     def _finish(self, outcome: Outcome) -> None:
         record = self._record
-        units.wake_at_boot(self._spec.id, False)
+        self._node.wake_at_boot(self._spec.id, False)
         self._admission.leave_line()
         self._admission.release(self._admission.holding)
         if outcome.state == "succeeded":
             self._outputs.drop_replicas(self._crew.ask)
             if record.sharers:
                 inquiry.unmark(self._crew.ask, self._spec, self._here)
-        record.outcome, record.ended, record.waiting_for, record.preparing = outcome, time.time(), "", ""
+        record.outcome, record.ended, record.waiting_for, record.preparing = outcome, self._clock.time(), "", ""
         self._publish()
         record.hook_error = hook.run(record, record.lead, outcome, self._brief["secrets"])
         if record.hook_error:
             self._publish()
 
 
-def coordinate(job: str) -> None:
+def read_brief(job: str, node: LocalNode) -> dict[str, Any]:
+    """It is written just after the unit has started. Empty if whoever started the unit did not get that far."""
     path = f"{units.folder(units.COORDINATOR, job)}/brief.json"
-    deadline = time.monotonic() + _BRIEF_PATIENCE
-    while not (brief := disk.read_record(path)):
-        if time.monotonic() > deadline:
-            return
-        time.sleep(0.01)
-    Coordinator(Record.parse(store.record(job)), brief).run()
+    deadline = node.clock.monotonic() + _BRIEF_PATIENCE
+    while not (brief := node.read_record(path)) and node.clock.monotonic() < deadline:
+        node.clock.sleep(0.01)
+    return brief
 
 
-def wake(job: str) -> None:
+def coordinate(job: str) -> None:
+    if brief := read_brief(job, THIS_NODE):
+        record = Record.parse(store.record(job))
+        crew = Crew(record.lead, functools.partial(ssh_peer, record.spec, record.lead), THIS_NODE.clock)
+        Coordinator(record, brief, THIS_NODE, crew, OutputManager(record)).run()
+
+
+def wake(job: str, node: LocalNode = THIS_NODE) -> None:
     """At boot, for a job that was waiting. One whose secrets went with the memory stays lost until `resume`."""
     from .requests import start_coordinator
 
-    record = Record.parse(store.record(job))
+    record = Record.parse(store.record(job, node))
     if record.state == "waiting" and not record.spec.secrets:
-        with store.turn(job):
-            start_coordinator(job, {"secrets": {}, "is_new": True})
+        with node.lock(job):
+            start_coordinator(job, {"secrets": {}, "is_new": True}, node)
     else:
-        disk.remove(f"{paths.job(job)}/wake.py")
+        node.remove(f"{paths.job(job)}/wake.py")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import tempfile
@@ -11,6 +12,7 @@ import time
 from typing import Any, Callable, Iterable, Mapping
 
 from .. import channel, wire
+from ..clock import Clock
 from ..errors import Failure
 from . import store
 from .inquiry import Answers
@@ -111,9 +113,16 @@ class Peer:
                 return message["reply"]
 
 
+def ssh_peer(spec: Spec, here: str, name: str) -> Peer:
+    """How the node `here` reaches the agent on the node `name`."""
+    argv = channel.to_here() if name == here else channel.to_node(name, spec.hosts[name].python)
+    return Peer(argv, spec.id, max(spec.lease_seconds / 4, 10))
+
+
 class Crew:
-    def __init__(self, spec: Spec, here: str) -> None:
-        self._spec = spec
+    def __init__(self, here: str, connect: Callable[[str], Peer], clock: Clock) -> None:
+        self._connect = connect
+        self._clock = clock
         self._here = here
         self._peers: dict[str, Peer] = {}
         self._resting: dict[str, tuple[float, Failure]] = {}
@@ -123,16 +132,15 @@ class Crew:
         if self._is_closed:
             raise Silent("its channel was closed")
         if name not in self._peers:
-            argv = channel.to_here() if name == self._here else channel.to_node(name, self._spec.hosts[name].python)
-            self._peers[name] = Peer(argv, self._spec.id, max(self._spec.lease_seconds / 4, 10))
+            self._peers[name] = self._connect(name)
         return self._peers[name]
 
     def give_up_on(self, name: str, why: Failure) -> None:
-        self._resting[name] = (time.monotonic() + _REST_SECONDS, why)
+        self._resting[name] = (self._clock.monotonic() + _REST_SECONDS, why)
         self.hang_up([name])
 
     def resting(self) -> list[str]:
-        return [name for name, (until, _) in self._resting.items() if time.monotonic() < until]
+        return [name for name, (until, _) in self._resting.items() if self._clock.monotonic() < until]
 
     def hang_up(self, names: Iterable[str]) -> None:
         for name in list(names):
@@ -144,9 +152,13 @@ class Crew:
         self._is_closed = True
         self.hang_up(self._peers)
 
+    def another(self) -> Crew:
+        """A crew with channels of its own to the same nodes."""
+        return Crew(self._here, self._connect, self._clock)
+
     def split(self) -> Crew:
         """Another crew, which takes over the open channels. This one opens new ones if it needs them."""
-        other = Crew(self._spec, self._here)
+        other = self.another()
         other._peers, other._resting, self._peers = self._peers, self._resting, {}
         return other
 
@@ -156,7 +168,8 @@ class Crew:
             self._peers[name] = other._peers.pop(name)
 
     def keep_only(self, names: Iterable[str]) -> None:
-        self.hang_up(self._peers.keys() - {*names, self._here})
+        kept = {*names, self._here}
+        self.hang_up([name for name in self._peers if name not in kept])
 
     def ask(self, names: Iterable[str], step: str, arguments: Callable[[str], Mapping[str, Any]]) -> Answers:
         """One request to many nodes at once."""
@@ -168,18 +181,17 @@ class Crew:
                 results[name] = peer.call(step, **arguments(name))
             except Silent as error:
                 results[name] = error
-                self._resting[name] = (time.monotonic() + _REST_SECONDS, error)
+                self._resting[name] = (self._clock.monotonic() + _REST_SECONDS, error)
             except Exception as error:
                 results[name] = error
 
         threads = []
         for name in names:
             until, why = self._resting.get(name, (0, None))
-            if time.monotonic() < until and name != self._here:
+            if self._clock.monotonic() < until and name != self._here:
                 results[name] = why
             else:
-                threads.append(threading.Thread(target=call, args=(name, self.peer(name)), daemon=True))
-                threads[-1].start()
+                threads.append(self._clock.start_thread(functools.partial(call, name, self.peer(name))))
         for thread in threads:
             thread.join()
         for result in results.values():

@@ -12,11 +12,12 @@ import time
 from typing import Any, Mapping
 
 from .. import disk, docker, loader, lock, paths, process, registry
+from ..clock import SYSTEM_CLOCK
 from ..errors import Failure
 from ..kinds.containers import Container
 from ..link import Link
 from ..sources import network
-from . import caches, environment_store, installer, masking, plan, store, users
+from . import caches, environment_store, installer, locks, masking, plan, store, users
 from .spec import Spec
 
 _PROGRAM = "/gpufab/installer"  # in the container
@@ -76,9 +77,9 @@ def build(link: Link, spec: Spec, node: str, directory: str, pins: str) -> None:
 
 def _clear_crashed_builds(user: str) -> bool:
     """Whether one was left from before the node's last boot."""
-    booted = time.time() - store.clock()
+    booted = time.time() - SYSTEM_CLOCK.boot_time()
     crashed = False
-    with store.turn(caches.LOCK):
+    with locks.lock(caches.LOCK):
         for directory in environment_store.of(user):
             with contextlib.suppress(FileNotFoundError):  # another build has failed this instant
                 if not environment_store.record(directory) and os.path.getmtime(directory) < booted:

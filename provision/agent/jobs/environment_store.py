@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from .. import disk, lock, paths, process
 from ..errors import Failure
-from . import caches, store
+from . import caches, locks
 
 
 def of(user: str) -> list[str]:
@@ -27,7 +27,7 @@ def record(directory: str) -> dict[str, Any]:
 
 def reserve(directory: str, job: str) -> dict[str, Any]:
     """The record. Until the job has its claim, only this tells `prune` that the environment is wanted."""
-    with store.turn(caches.LOCK):
+    with locks.lock(caches.LOCK):
         found = record(directory)
         if found:
             disk.write_record(f"{directory}/ready.json", {**found, "job": job, "used": time.time()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pwd
 import shutil
@@ -11,9 +12,10 @@ import tempfile
 from typing import Mapping
 
 from .. import paths
+from ..clock import SYSTEM_CLOCK
 from ..sources import network
 from . import masking, store, users
-from .crew import Crew
+from .crew import Crew, ssh_peer
 from .record import Outcome, Record
 
 _PATIENCE = 60
@@ -58,7 +60,8 @@ def run(record: Record, node: str, outcome: Outcome, secrets: Mapping[str, str])
 def announce_loss(job: str, node: str, secrets: Mapping[str, str]) -> None:
     """For a worker whose lease ran out: if it is the coordinator that has gone, nobody else will say so."""
     record = Record.parse(store.record(job))
-    seen, _ = Crew(record.spec, node).ask(record.nodes, "sightings", lambda _: {"text": job})
+    crew = Crew(node, functools.partial(ssh_peer, record.spec, node), SYSTEM_CLOCK)
+    seen, _ = crew.ask(record.nodes, "sightings", lambda _: {"text": job})
     sightings = [reply[job] for reply in seen.values() if job in reply]
     is_cut_off = 2 * sum(name in seen for name in record.witnesses) < len(record.witnesses)
     has_moved_on = any(one["leading"] or Record.parse(one["record"]).version > record.version for one in sightings)

@@ -24,6 +24,8 @@ def load(kind: type[T], raw: Mapping[str, Any], **parsed: Any) -> T:
 
 def dump(value: Any, original: Any = None) -> Any:
     """`value` as JSON data, with the unknown fields of the `original` that it was loaded from."""
+    if value is None or isinstance(value, (str, int, float)):
+        return value
     before = original if isinstance(original, dict) else {}
     if dataclasses.is_dataclass(value):
         return {**before, **{name: dump(getattr(value, name), before.get(name)) for name in field_names(value)}}

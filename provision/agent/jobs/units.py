@@ -11,7 +11,7 @@ import time
 from typing import Sequence
 
 from .. import disk, loader, paths, process
-from . import cap, store
+from . import cap, locks
 
 KEEPER, COORDINATOR = "keeper", "coordinator"
 BOOT_UNIT = "/etc/systemd/system/gpufab-waiting.service"
@@ -43,7 +43,7 @@ def is_up(kind: str, job: str) -> bool:
 def start(kind: str, job: str, properties: Sequence[str] = ()) -> None:
     """Run this very agent, whatever version the node has seen before or will see."""
     program = f"{paths.RUNTIME}/agent-{hashlib.sha256(loader.program().encode()).hexdigest()[:16]}.py"
-    with store.turn("units"):
+    with locks.lock("units"):
         if not os.path.exists(program):
             disk.write(program, loader.program(), 0o600)
     if kind == KEEPER:  # ahead of its other clean-up, which hangs when Docker does
@@ -74,7 +74,7 @@ def wake_at_boot(job: str, wanted: bool) -> None:
     if not wanted:
         disk.remove(path)
     elif not os.path.exists(path):
-        with store.turn("units"):
+        with locks.lock("units"):
             disk.install_boot_unit(BOOT_UNIT, BOOT_LINK, _BOOT_UNIT_TEXT)
         head = f"#!{sys.executable} -ISB\nimport sys; sys.argv[1:] = '', 'wake', {job!r}\n"
         disk.write(path, head + loader.program(), 0o700)

@@ -139,9 +139,9 @@ class KubernetesGpus(Resource):
         return Drift(" and ".join(steps)) if steps else None
 
     def repair(self, machine: Machine) -> None:
-        from ..jobs import store
+        from ..jobs import locks
 
-        with store.turn("claims"):
+        with locks.lock("claims"):
             self.read(machine)  # a job may have got in since
             machine.write(paths.KUBERNETES_GPUS, disk.record_text({"gpus": list(self.uuids)}) if self.uuids else None)
 

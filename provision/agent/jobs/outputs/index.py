@@ -15,7 +15,7 @@ from typing import Any, Mapping
 
 from ... import disk, paths
 from ...errors import Failure
-from .. import store
+from .. import locks, store
 from .entry import FIRST_FORMAT, Entry
 
 
@@ -36,7 +36,7 @@ def read(output: str) -> dict[str, Any]:
 
 
 def write(output: str, entry: Mapping[str, Any]) -> None:
-    with store.turn("outputs"):
+    with locks.lock("outputs"):
         if entry["epoch"] >= disk.read_record(_file(output)).get("epoch", FIRST_FORMAT):
             disk.write_record(_file(output), {**entry, "written": time.time()}, 0o600)
 

@@ -11,7 +11,8 @@ from typing import Any, Iterator, Mapping
 
 from ... import boot
 from ...link import Link
-from .. import store
+from .. import locks, store
+from ..local_node import THIS_NODE
 from ..users import acting_as
 from . import PRIVATE, copying, make, migration, replica, update
 from . import tree as trees
@@ -144,13 +145,13 @@ class Requests:
 
 @contextlib.contextmanager
 def _turn(output: str) -> Iterator[None]:
-    with store.turn(f"output-{os.path.basename(output)}"):
+    with locks.lock(f"output-{os.path.basename(output)}"):
         yield
 
 
 def _admit(job: str, term: list[Any]) -> None:
-    with store.turn(job):
-        store.admit(job, term)
+    with locks.lock(job):
+        store.admit(job, term, THIS_NODE)
 
 
 def _parse_wanted(raw: Mapping[str, Any]) -> dict[str, Wanted]:

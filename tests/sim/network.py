@@ -1,0 +1,111 @@
+"""Requests between simulated machines: delayed, held up by a partition, delivered late, or lost."""
+
+import contextlib
+import json
+import types
+
+from provision.agent.errors import Failure
+from provision.agent.jobs import store
+from provision.agent.jobs.crew import Silent, Superseded
+from provision.errors import GpufabError
+from provision.ssh import UnreachableError
+from tests.sim.clock import Condition, Event
+
+
+class Network:
+    def __init__(self, scheduler, nodes):
+        self._scheduler = scheduler
+        self._nodes = nodes
+        self._cuts = []
+        self._timeout = scheduler.random.choice([0.3, 0.3, 0.3, 3])  # "no route to host" can come at once
+        self._healed = Condition(scheduler)
+
+    @contextlib.contextmanager
+    def cut(self, links):
+        """`links` are (from, to) pairs. Packets the other way still pass."""
+        self._cuts.append(links)
+        yield
+        self._cuts.remove(links)
+        self._healed.notify_all()
+
+    def _travel(self, source, target):
+        """Returns whether the message arrives. TCP may deliver it long after its sender has given up."""
+        if source == target:
+            return True
+        self._scheduler.pause(self._scheduler.random.uniform(0, 0.05))
+        while any((source, target) in links for links in self._cuts):
+            self._healed.wait()
+            if self._scheduler.random.random() < 0.5:
+                return False
+        return True
+
+    def call(self, source, target, step, arguments):
+        """Returns {"reply": ...} or {"error": ...}, or nothing if no answer came in time."""
+        node, answer, answered = self._nodes[target], {}, Event(self._scheduler)
+        arguments.pop("files", None)  # the container's programs, which nothing here runs
+        request = json.dumps(arguments)
+
+        def serve():
+            if not self._travel(source, target):
+                return
+            try:
+                response = {"reply": getattr(node.requests, step)(**json.loads(request))}
+            except Failure as failure:
+                response = {"error": [failure.cause, failure.fix]}
+            response = json.dumps(response)
+            if self._travel(target, source):
+                answer.update(json.loads(response))
+                answered.set()
+
+        self._scheduler.spawn(node.kernel, serve)
+        self._scheduler.wake(self._scheduler.current, self._timeout + 5 if step == "stop" else self._timeout)
+        answered.wait()
+        return answer
+
+
+class Peer:
+    """A coordinator's channel to a node."""
+
+    def __init__(self, network, source, target):
+        self._network, self._source, self._target = network, source, target
+
+    def call(self, step, **arguments):
+        answer = self._network.call(self._source, self._target, step, arguments)
+        if not answer:
+            raise Silent("it gave no answer")
+        if "error" in answer:
+            raise Superseded if answer["error"][0] == store.SUPERSEDED else Failure(*answer["error"])
+        return answer["reply"]
+
+    def close(self):
+        pass
+
+
+class Session(Peer):
+    """A user's channel to a node."""
+
+    def call(self, request, step, **arguments):
+        answer = self._network.call(self._source, self._target, step, arguments)
+        if not answer:
+            raise UnreachableError("it gave no answer", "Check the node.")
+        if "error" in answer:
+            raise GpufabError(*answer["error"])
+        return answer["reply"]
+
+
+class Fleet:
+    """What a Roster needs to reach the nodes from the machine `source`."""
+
+    def __init__(self, network, source, names):
+        self._network, self._source = network, source
+        self.settings = self.logins = dict.fromkeys(names)
+        self.sessions = {}
+
+    def connector(self, access, save_pins):
+        return types.SimpleNamespace(user=lambda login: "ann")
+
+    def log_in(self, connector, name):
+        return Session(self._network, self._source, name)
+
+    def blaming(self, name):
+        return contextlib.nullcontext()

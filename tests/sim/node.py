@@ -1,0 +1,186 @@
+"""A simulated node: a disk, systemd and Docker, under the product's own requests, keeper and coordinator."""
+
+import contextlib
+import functools
+import types
+
+from provision.agent import paths
+from provision.agent.errors import Failure
+from provision.agent.jobs import claims, coordinator, store, units
+from provision.agent.jobs.crew import Crew
+from provision.agent.jobs.keeper import Keeper
+from provision.agent.jobs.record import Record
+from provision.agent.jobs.requests import Requests
+from tests.sim.clock import Process, VirtualClock
+from tests.sim.container import Container
+from tests.sim.network import Peer
+
+GPUS = 2
+
+
+class Node:
+    """It has the methods of LocalNode."""
+
+    def __init__(self, cluster, name):
+        self.cluster, self.name = cluster, name
+        self.scheduler = cluster.scheduler
+        self.clock = VirtualClock(self.scheduler, self.scheduler.random.uniform(100, 1000))
+        self.kernel = Process()
+        self.files = {}
+        self.units = {}
+        self.containers = {}
+        self.requests = _Requests(self)
+
+    # Faults
+
+    def power_off(self):
+        self.kernel.is_killed = True
+        for kind, job in list(self.units):
+            self.stop_unit(kind, job)
+        self.remove_tree(paths.RUNTIME)
+
+    def boot(self):
+        self.kernel = Process()
+        self.clock.offset = self.scheduler.random.uniform(5, 20) - self.scheduler.now
+        for path in self.glob(f"{paths.JOBS}/*/wake.py"):
+            coordinator.wake(path.split("/")[-2], self)
+
+    # Disk
+
+    def lock(self, name):
+        return contextlib.nullcontext()  # nothing waits while it holds one
+
+    def read_record(self, path, newest_format=1):
+        return self.files.get(path, {})
+
+    def write_record(self, path, record, *, version=1, mode=None, new_folder=True):
+        if not new_folder and path.rpartition("/")[0] not in self.files:
+            raise FileNotFoundError(path)
+        self.files[path] = record
+        if path.endswith("/claim.json"):
+            self.cluster.checker.claimed(self)
+
+    def write_stream(self, path, chunks):
+        self.files[path] = {}
+
+    def exists(self, path):
+        return path in self.files
+
+    def glob(self, pattern):
+        head, _, tail = pattern.partition("*")
+        return sorted(path for path in self.files if path.endswith(tail) and path.startswith(head))
+
+    def make_private_directory(self, path):
+        pass
+
+    def remove(self, path):
+        self.files.pop(path, None)
+
+    def remove_tree(self, path):
+        self.files = {name: data for name, data in self.files.items() if not f"{name}/".startswith(f"{path}/")}
+
+    # systemd
+
+    def start_unit(self, kind, job, properties=()):
+        assert (kind, job) not in self.units
+        self.units[kind, job] = Process(self.kernel)
+        self.files[units.folder(kind, job)] = {}
+
+        def run():
+            if kind == units.KEEPER:
+                Keeper(job, self, functools.partial(Container, self)).run()
+            else:
+                self._coordinate(job)
+            self.stop_unit(kind, job)
+
+        self.scheduler.spawn(self.units[kind, job], run, self.scheduler.random.uniform(0, 0.2))
+
+    def _coordinate(self, job):
+        brief = coordinator.read_brief(job, self)
+        record = Record.parse(store.record(job, self))
+        crew = Crew(record.lead, functools.partial(Peer, self.cluster.network, self.name), self.clock)
+        coordinator.Coordinator(record, brief, self, crew, _NoOutputs()).run()
+
+    def stop_unit(self, kind, job):
+        if unit := self.units.pop((kind, job), None):
+            unit.is_killed = True
+            if kind == units.KEEPER and job in self.containers:
+                self.containers.pop(job).kill()
+            self.remove_tree(units.folder(kind, job))
+
+    def is_unit_up(self, kind, job):
+        return (kind, job) in self.units
+
+    def wake_at_boot(self, job, wanted):
+        self.remove(f"{paths.job(job)}/wake.py")
+        if wanted:
+            self.files[f"{paths.job(job)}/wake.py"] = {}
+
+    # Docker
+
+    def kubernetes_gpus(self):
+        return set()
+
+    def rank_report(self, job, attempt):
+        container = self.containers.get(job)
+        if container and container.stage["attempt"] == attempt:
+            return container.report()
+        return {"launcher": None}
+
+
+class _Requests(Requests):
+    """Only the requests that look at hardware, or lay out a container's files, are replaced."""
+
+    def __init__(self, node):
+        super().__init__(types.SimpleNamespace(download=lambda name: ()), "", node)
+
+    def survey(self, user, mounts, project):
+        name = self._node.name
+        gpus = [{"uuid": f"{name}-gpu{n}", "bus": f"bus{n}", "name": "Card", "mig": False} for n in range(GPUS)]
+        facts = {"gpus": gpus, "gpu_buses": [], "cpus": 8, "memory": 1 << 36, "interfaces": {}}
+        return {
+            "facts": {**facts, "can_raise_limits": True, "infiniband": False},
+            "gpu_access": {"cdi": True},
+            "account": {"uid": 1000, "gid": 1000, "groups": []},
+            "claims": claims.held(self._node),
+            "images": ["train"],
+            **{key: [] for key in ("gpu_users", "rdma_ports", "drain", "ports", "missing")},
+        }
+
+    def mark(self, path, user, present):
+        pass
+
+    def sees(self, path, user):
+        return False
+
+    def stage(self, job, term, user, folders, what):
+        with self._under(job, term):
+            if not claims.of(job, self._node):
+                raise Failure("the job's claim on it has lapsed")
+            self._node.write_record(f"{paths.running_job(job)}/stage.json", {**what, "term": term})
+            self._node.cluster.checker.staged(job, term, what["attempt"])
+
+
+class _NoOutputs:
+    """The jobs write nothing. tests/agent/test_replicas.py covers outputs under faults."""
+
+    def locate(self, ask, is_restart):
+        return []
+
+    def to_copy(self, nodes):
+        return []
+
+    def carry(self, ask):
+        return None
+
+    def begin(self, carried):
+        return False
+
+    def attended(self, crew, running, spares, publish):
+        return contextlib.nullcontext()
+
+    def settle(self, ask):
+        pass
+
+    def drop_replicas(self, ask):
+        pass
