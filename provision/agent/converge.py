@@ -6,10 +6,10 @@ import contextlib
 import importlib
 from typing import Any, NamedTuple, Sequence
 
-from . import paths
+from . import paths, role_code
 from .errors import Deferred, Failure, Unknown
 from .guard import Guard
-from .kinds.base import Resource
+from .kinds.base import Drift, Resource
 from .kinds.reboot import Reboot
 from .machine import Machine
 
@@ -27,10 +27,19 @@ def described(resource: Resource) -> dict[str, Any]:
 
 
 def parse(items: Sequence[dict[str, Any]]) -> list[Item]:
-    def kind(item: dict[str, Any]) -> Any:
-        return getattr(importlib.import_module(f".kinds.{item['module']}", __package__), item["kind"])
+    return [Item(item["role"], item["needs"], _resource(item)) for item in items]
 
-    return [Item(item["role"], item["needs"], kind(item)(**item["fields"])) for item in items]
+
+def _resource(item: dict[str, Any]) -> Resource:
+    try:
+        if item.get("code"):
+            module = role_code.load(**item["code"])
+        else:
+            module = importlib.import_module(f".kinds.{item['module']}", __package__)
+        resource: Resource = getattr(module, item["kind"])(**item["fields"])
+    except Exception as error:
+        raise role_code.as_failure(error) or error from None
+    return resource
 
 
 def converge(machine: Machine, items: Sequence[Item]) -> bool:
@@ -73,8 +82,12 @@ def _outcome(machine: Machine, item: Item, about: dict[str, Any]) -> dict[str, A
             return {"status": "unknown", "message": failure.cause}
         status = "warning" if item.resource.is_advice() else "failed"
         return {"status": status, "message": failure.cause, "fix": failure.fix}
-    except OSError as error:
-        return {"status": "failed", "message": str(error), "fix": "Mend that on the node and run again."}
+    except Exception as error:
+        if in_role := role_code.as_failure(error):
+            return {"status": "failed", "message": in_role.cause, "fix": in_role.fix}
+        if isinstance(error, OSError):
+            return {"status": "failed", "message": str(error), "fix": "Mend that on the node and run again."}
+        raise
 
 
 def _settle(machine: Machine, item: Item, about: dict[str, Any]) -> dict[str, Any]:
@@ -82,6 +95,9 @@ def _settle(machine: Machine, item: Item, about: dict[str, Any]) -> dict[str, An
     drift = resource.read(machine)
     if drift is None:
         return {"status": "ok"}
+    if not isinstance(drift, Drift):
+        cause = f"{type(resource).__name__}.read() returned a {type(drift).__name__}"
+        raise Failure(cause, "Return None if the node is right, and otherwise a Drift.")
     if machine.terms.check:
         machine.drifted = True
         return {"status": "changed", "message": drift.summary, "diff": drift.diff}

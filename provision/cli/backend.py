@@ -61,7 +61,6 @@ def connected(invocation: Invocation, warns: bool = False) -> Iterator[tuple["Fl
     """Another cluster than one's own needs no inventory."""
     from provision import inventory
     from provision.cluster.fleet import Fleet
-    from provision.cluster.settings import shipped_defaults
     from provision.kubernetes.client import Choice, connect
 
     choice = Choice(**{name: value for name, value in invocation.cluster.items() if name != "backend"})
@@ -70,7 +69,7 @@ def connected(invocation: Invocation, warns: bool = False) -> Iterator[tuple["Fl
     with contextlib.ExitStack() as cleanup:
         fleet = None
         if inventory.is_at_hand(invocation.inventory_path, os.environ, Path.cwd()):
-            fleet = cleanup.enter_context(Fleet(invocation.inventory(), shipped_defaults(), for_jobs=True))
+            fleet = cleanup.enter_context(Fleet(invocation.inventory(), for_jobs=True))
             for warning in fleet.warnings * warns:
                 output.warn(warning)
         yield fleet, cleanup.enter_context(connect(fleet, invocation.access, choice))

@@ -56,10 +56,9 @@ def bundle(invocation: Invocation, file: str | None, on: tuple[str, ...], facts:
 def _survey(invocation: Invocation, path: Path) -> int:
     from provision.cli.report import Report
     from provision.cluster.fleet import Fleet
-    from provision.cluster.settings import shipped_defaults
     from provision.engine import survey
 
-    with Fleet(invocation.inventory(), shipped_defaults()) as fleet, Report(invocation.as_json, False, False) as report:
+    with Fleet(invocation.inventory()) as fleet, Report(invocation.as_json, False, False) as report:
         found, errors = survey.ask(fleet, invocation.access, report)
     for node, error in errors.items():
         output.warn(f"{node}: {error}")

@@ -63,11 +63,11 @@ def init(invocation: Invocation, hosts: tuple[str, ...]) -> None:
 @pass_invocation
 def inventory(invocation: Invocation, limit: str | None) -> None:
     """Show the inventory as it was understood. Connects to nothing."""
-    from provision.cluster.settings import near_misses, shipped_defaults
+    from provision.cluster.settings import near_misses, project_defaults
 
     loaded = invocation.inventory()
     loaded.require_distinct()
-    for warning in (*loaded.warnings, *near_misses(loaded, shipped_defaults())):
+    for warning in (*loaded.warnings, *near_misses(loaded, project_defaults(loaded.path.parent))):
         output.warn(warning)
     hosts = {host.name: host.shown() for host in loaded.select(limit)}
     groups = {name: [host for host in members if host in hosts] for name, members in loaded.groups.items()}

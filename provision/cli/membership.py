@@ -14,11 +14,10 @@ from provision.cli.common import Invocation, connects, json_option, limit_option
 def trust(invocation: Invocation, node: str) -> int:
     """Accept the new host key of a reinstalled NODE, here and on every node, or of a jump host."""
     from provision.cluster.fleet import Fleet
-    from provision.cluster.settings import shipped_defaults
     from provision.engine.bootstrap import Options
     from provision.ssh.known_hosts import fingerprint
 
-    with Fleet(invocation.inventory(), shipped_defaults()) as fleet:
+    with Fleet(invocation.inventory()) as fleet:
         connector = fleet.connector(invocation.access)
         jump_host = None if node in fleet.logins else connector.jump_host(node)
         if jump_host:

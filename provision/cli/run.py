@@ -44,7 +44,6 @@ def run_everywhere(invocation: Invocation, limit: str | None, as_root: bool, tim
     """
     from provision.cluster.commands import folded, run_on
     from provision.cluster.fleet import Fleet
-    from provision.cluster.settings import shipped_defaults
 
     answers: dict[str, Answer] = {}
 
@@ -54,7 +53,7 @@ def run_everywhere(invocation: Invocation, limit: str | None, as_root: bool, tim
             with contextlib.suppress(BrokenPipeError):
                 output.say_json(event="ran", node=answer.nodes[0], **_fields(answer))
 
-    with Fleet(invocation.inventory(), shipped_defaults()) as fleet:
+    with Fleet(invocation.inventory()) as fleet:
         names = [host.name for host in fleet.inventory.select(limit)]
         for warning in fleet.warnings:
             output.warn(warning)

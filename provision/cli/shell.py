@@ -19,11 +19,10 @@ exec docker exec "$@"
 def shell(invocation: Invocation, node: str, command: tuple[str, ...]) -> int:
     """Enter NODE's workspace container, or run COMMAND in it."""
     from provision.cluster.fleet import Fleet
-    from provision.cluster.settings import shipped_defaults
     from provision.cluster.training import WORKSPACE
     from provision.ssh import terminal
 
-    fleet = Fleet(invocation.inventory(), shipped_defaults())
+    fleet = Fleet(invocation.inventory())
     missing = f"error: {node}: {WORKSPACE} is not running. Run `{invocation.command('bootstrap')}`."
     flags = ["-it", "--env=TERM"] if terminal.is_interactive() else ["-i"]
     argv = ["sh", "-c", _ENTER, "sh", WORKSPACE, missing, *flags, WORKSPACE, *(command or _BEST_SHELL)]

@@ -31,10 +31,9 @@ _PIPE_SIZE = (160, 50)
 def status(invocation: Invocation, watch: bool, everything: bool, limit: str | None, timeout: int | None) -> int:
     """Show the nodes, their GPUs and who holds them, jobs, disks and deferred changes."""
     from provision.cluster.fleet import Fleet
-    from provision.cluster.settings import shipped_defaults
     from provision.jobs.monitor import Monitor
 
-    with Fleet(invocation.inventory(), shipped_defaults(), for_jobs=True) as fleet:
+    with Fleet(invocation.inventory(), for_jobs=True) as fleet:
         names = [host.name for host in fleet.inventory.select(limit)]
         for warning in fleet.warnings:
             output.warn(warning)

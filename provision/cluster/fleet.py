@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from provision.access import Access
 from provision.agent.clock import SYSTEM_CLOCK, Clock
-from provision.cluster.settings import Settings, near_misses
+from provision.cluster.settings import Settings, near_misses, project_defaults
 from provision.cluster.site import secret_sources
 from provision.errors import GpufabError, InputError
 from provision.inventory import Inventory
@@ -23,7 +23,8 @@ T = TypeVar("T")
 class Fleet:
     """Checks all that can be checked without a connection. As a context, it closes the sessions it opened."""
 
-    def __init__(self, inventory: Inventory, defaults: Mapping[str, Any], for_jobs: bool = False) -> None:
+    def __init__(self, inventory: Inventory, defaults: Mapping[str, Any] | None = None, for_jobs: bool = False) -> None:
+        defaults = defaults or project_defaults(inventory.path.parent)
         inventory.require_hosts()
         inventory.require_distinct()
         self.inventory = inventory

@@ -44,6 +44,14 @@ def shipped_defaults() -> dict[str, Any]:
     return {name: value for folder in folders for name, value in read_defaults(folder).items()}
 
 
+def project_defaults(inventory_folder: Path) -> dict[str, Any]:
+    """With those of the user's own roles, which may replace a built-in role's."""
+    defaults = shipped_defaults()
+    for path in sorted(inventory_folder.glob("roles/*/__init__.py")):
+        defaults |= read_defaults(path.parent)
+    return defaults
+
+
 class Settings:
     def __init__(self, host: Host, defaults: Mapping[str, Any], folder: Path) -> None:
         self._host = host

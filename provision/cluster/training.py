@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from provision import shipped
 from provision.agent import loader
 from provision.agent.jobs import container
-from provision.agent.kinds.catalogue import Container
+from provision.agent.kinds.containers import Container
 from provision.cluster.facts import Facts
 from provision.cluster.settings import Settings
 from provision.cluster.site import shared_folders

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import itertools
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from provision.access import Access
-from provision.agent.kinds.catalogue import Export
+from provision.agent.kinds.base import Resource
 from provision.cluster.events import Emit, Notice, Result, Summary
 from provision.cluster.facts import Facts, address_of
 from provision.cluster.fleet import Fleet, is_routable
@@ -17,12 +16,11 @@ from provision.cluster.slots import most_ranks, training_nodes
 from provision.engine import deferrals, dependents, first_python, membership, support
 from provision.engine.bundle_file import Bundle
 from provision.engine.model import Cluster, Node
-from provision.engine.phases import PHASES
-from provision.engine.plan import plan, refuse_clashes
+from provision.engine.phases import Phase
+from provision.engine.plan import Step, plan, refuse_clashes
 from provision.engine.probing import sources_work
-from provision.engine.reboots import Roll
 from provision.engine.roles import Library, Role, blamed
-from provision.engine.runner import NodeRunner, Run
+from provision.engine.runner import run_phases
 from provision.engine.sources import ImageSources
 from provision.engine.visit import Visit
 from provision.errors import GpufabError, InputError
@@ -48,10 +46,11 @@ class Options:
 def bootstrap(inventory: Inventory, access: Access, options: Options, emit: Emit) -> Summary:
     library = Library(inventory.path.parent)
     emit = put_off = deferrals.Deferrals(emit)
-    with Fleet(inventory, library.defaults()) as fleet:
+    with Fleet(inventory) as fleet:
         cluster = describe(fleet, options, emit)
         trainers = training_nodes(fleet)
         roles = choose_roles(library, fleet, cluster, options)
+        phases = phases_of(library, cluster)
         files = files_to_read(library, cluster)
         selected = [node.name for node in cluster.nodes if node.selected]
         python_for = functools.partial(first_python.parcel, library, cluster)
@@ -60,7 +59,7 @@ def bootstrap(inventory: Inventory, access: Access, options: Options, emit: Emit
         cluster = membership.settle(cluster, visit, options.remove, options.readmit)
         if options.remove:
             _warn_of_dependents(visit, cluster, options.remove)
-        carry_out(visit, cluster, roles, files, options)
+        carry_out(visit, cluster, phases, roles, files, options)
         if not options.check:
             put_off.leave(visit, cluster, roles)
         well = {node.name: node for node in cluster.nodes if node.selected and node.known and visit.is_well(node.name)}
@@ -81,19 +80,31 @@ def files_to_read(library: Library, cluster: Cluster) -> list[str]:
     return sorted({*membership.FILES, *deferrals.FILES}.union(*(role.files for role in library.of_node(wanted, ""))))
 
 
+def phases_of(library: Library, cluster: Cluster) -> tuple[Phase, ...]:
+    return library.phases(name for node in cluster.nodes for name in node.roles)
+
+
 def carry_out(
-    visit: Visit, cluster: Cluster, roles: Mapping[str, list[Role]], files: list[str], options: Options
+    visit: Visit,
+    cluster: Cluster,
+    phases: Sequence[Phase],
+    roles: Mapping[str, list[Role]],
+    files: list[str],
+    options: Options,
 ) -> None:
     """Take the selected nodes through the phases, except those whose sources do not work."""
     met = {node.name: node for node in cluster.nodes if node.selected and node.known}
-    plans, donors = {}, set()
+    steps: dict[str, list[Step]] = {name: [] for name in met}
+    plans: dict[str, dict[str, list[Resource]]] = {name: {} for name in met}
     for name, node in met.items():
-        steps = {phase.name: plan(phase.name, roles[name], cluster, node) for phase in PHASES}
-        plans[name] = list(itertools.chain(*steps.values()))
-        refuse_clashes(name, plans[name])
-        donors |= {name} if steps["refill"] else set()
-    tried = visit.on_each(met, lambda name: sources_work(visit, cluster, met[name], plans[name], options.check))
-    active = {name: node for name, node in met.items() if tried.get(name)}
+        for phase in phases:
+            if any(role.function(phase.name) for role in roles[name]):
+                planned = plan(phase.name, roles[name], cluster, node)
+                steps[name] += planned
+                plans[name][phase.name] = [step.item for step in planned if isinstance(step.item, Resource)]
+        refuse_clashes(name, steps[name])
+    tried = visit.on_each(met, lambda name: sources_work(visit, cluster, met[name], steps[name], options.check))
+    active = {name: plans[name] for name in met if tried.get(name)}
     if tried.get(cluster.registry_node.name) is False and "registry" in cluster.registry_node.roles:
         why = f"it was not changed, since the sources of the registry's node, {cluster.registry_node.name}, do not work"
         for name in active:
@@ -101,12 +112,7 @@ def carry_out(
         return
     for name in met.keys() - active.keys():
         met[name].stopped.update(met[name].roles)
-    finished = {name: {phase.name: visit.clock.event() for phase in PHASES} for name in active}
-    exporters = {name for name in active if any(isinstance(step.item, Export) for step in plans[name])}
-    with_driver = [name for name in active if any(hasattr(role.module, "load_driver") for role in roles[name])]
-    roll = Roll(with_driver, visit.clock)
-    run = Run(cluster, visit, files, options.check, donors, exporters, finished, roll, options.reboot)
-    visit.on_each(active, lambda name: NodeRunner(run, active[name], roles[name]).run())
+    run_phases(visit, cluster, phases, roles, active, files=files, check=options.check, reboot=options.reboot)
 
 
 def describe(fleet: Fleet, options: Options, emit: Emit = lambda _: None) -> Cluster:
@@ -142,15 +148,26 @@ def choose_roles(library: Library, fleet: Fleet, cluster: Cluster, options: Opti
         library.load(name, "--roles")
         if name != library.sources.name and not any(name in node.roles for node in cluster.nodes):
             raise fleet.first.error("cluster_roles", f"does not have the role {name}", "Add it there.")
-    only = membership.roles_for(options.remove, options.readmit) or options.roles
     chosen = {}
     for node in cluster.nodes:
         roles = library.of_node(node.roles, node.settings.where("cluster_roles").rstrip(": "))
-        chosen[node.name] = [role for role in roles if node.selected and (not only or role.name in only)]
+        chosen[node.name] = [role for role in roles if node.selected and _is_chosen(role, options)]
         for role in chosen[node.name]:
-            with blamed(role.folder):
-                getattr(role.module, "validate", lambda *_: None)(cluster, node)
+            if validate := role.function("validate"):
+                with blamed(role.folder):
+                    validate(cluster, node)
+    phases = phases_of(library, cluster)
+    for role in dict.fromkeys(role for roles in chosen.values() for role in roles if not role.is_built_in):
+        fleet.warnings += role.misspelt_phases(phases)
     return chosen
+
+
+def _is_chosen(role: Role, options: Options) -> bool:
+    if options.remove:
+        return "remove" in role.rerun_on
+    if options.readmit:
+        return "trust" in role.rerun_on
+    return not options.roles or role.name in options.roles
 
 
 def meet(visit: Visit, cluster: Cluster, files: list[str]) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 from provision import inventory as inventories
 from provision.access import Access
 from provision.agent import paths
-from provision.agent.kinds.catalogue import Packages
+from provision.agent.kinds.packages import Packages
 from provision.cluster.events import Emit, Notice, Progress
 from provision.cluster.facts import Facts
 from provision.cluster.fleet import Fleet
+from provision.cluster.settings import project_defaults
 from provision.engine import bootstrap, bundle_file, first_python
 from provision.engine.model import Cluster, Node
 from provision.engine.plan import Step, message
@@ -71,12 +72,12 @@ def engage(library: Library, own: Fleet, access: Access, host: str, emit: Emit) 
     """`host` is a name in the inventory, or an address."""
     if host in own.settings:
         alone = dataclasses.replace(own.inventory, hosts=tuple(one for one in own.inventory.hosts if one.name == host))
-        defaults = library.defaults()
+        defaults = project_defaults(own.inventory.path.parent)
     else:
         alone = _inventory_of(host, own.inventory.path)
         defaults = {
             name: own.first.value(name) if name.startswith(_INHERITED) else value
-            for name, value in library.defaults().items()
+            for name, value in project_defaults(own.inventory.path.parent).items()
         }
     with Fleet(alone, defaults) as fleet:
         fleet.warnings.clear()
@@ -109,7 +110,8 @@ def equip(library: Library, builder: Builder, needs_docker: bool) -> None:
     if (roles or node.facts.family == "rhel") and paths.SOURCES_RECORD not in node.files:
         roles.insert(0, library.sources)
     files = bootstrap.files_to_read(library, builder.cluster)
-    bootstrap.carry_out(visit, builder.cluster, {node.name: roles}, files, bootstrap.Options())
+    phases = bootstrap.phases_of(library, builder.cluster)
+    bootstrap.carry_out(visit, builder.cluster, phases, {node.name: roles}, files, bootstrap.Options())
     if node.facts.family == "rhel":
         visit.work(node.name, "converge", items=[message(Step(library.sources, Packages(["createrepo_c"])))], files=[])
     if not visit.is_well(node.name):

@@ -15,17 +15,12 @@ from typing import IO, Any
 
 from provision.agent.disk import record_text
 from provision.agent.kinds.base import Resource, fingerprint
-from provision.agent.kinds.catalogue import (
-    BundledDriverVersion,
-    BundledPackages,
-    BundledRepository,
-    DistributionMirror,
-    DriverVersion,
-    File,
-    KubernetesOperator,
-    Packages,
-)
-from provision.agent.kinds.repositories import Repository
+from provision.agent.kinds.bundled import BundledDriverVersion, BundledPackages, BundledRepository
+from provision.agent.kinds.driver import DriverVersion
+from provision.agent.kinds.files import File
+from provision.agent.kinds.operators import KubernetesOperator
+from provision.agent.kinds.packages import Packages
+from provision.agent.kinds.repositories import DistributionMirror, Repository
 from provision.cluster import packing
 from provision.cluster.facts import Facts
 from provision.engine.records import read_record

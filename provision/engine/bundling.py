@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from provision.access import Access
-from provision.agent.kinds.catalogue import Image, KubernetesOperator, Packages, PublishedImage
+from provision.agent.kinds.images import Image, PublishedImage
+from provision.agent.kinds.operators import KubernetesOperator
+from provision.agent.kinds.packages import Packages
 from provision.cluster.events import Bundled, Emit, Notice
 from provision.cluster.fleet import Fleet
 from provision.engine import bootstrap, bundle_file, survey
 from provision.engine.builder import Builder, engage, equip
 from provision.engine.model import Cluster
-from provision.engine.phases import PHASES
-from provision.engine.plan import Step, message, plan
+from provision.engine.phases import CORE_PHASES, Phase
+from provision.engine.plan import Step, message, plan_all
 from provision.engine.probing import about_sources
 from provision.engine.roles import Library, Role
 from provision.errors import GpufabError, InputError
@@ -25,7 +27,7 @@ def make(
 ) -> Bundled:
     library = Library(inventory.path.parent)
     with contextlib.ExitStack() as cleanup:
-        fleet = cleanup.enter_context(Fleet(inventory, library.defaults()))
+        fleet = cleanup.enter_context(Fleet(inventory))
         cluster = bootstrap.describe(fleet, bootstrap.Options(), emit)
         roles = bootstrap.choose_roles(library, fleet, cluster, bootstrap.Options())
         surveyed = survey.load(facts) if facts else None
@@ -38,7 +40,7 @@ def make(
             surveyed = survey.ask(fleet, access, emit)[0]
         _fill_in(cluster, surveyed, builders[0], emit)
         _foresee(cluster, roles)
-        needs = _needs(cluster, roles)
+        needs = _needs(cluster, bootstrap.phases_of(library, cluster), roles)
         chosen = {platform: _builder_for(platform, builders) for platform in needs}
         images = [
             step.item for steps in needs.values() for step in steps if isinstance(step.item, (Image, PublishedImage))
@@ -81,16 +83,16 @@ def _foresee(cluster: Cluster, roles: Mapping[str, list[Role]]) -> None:
     """A node whose driver is yet to come will need the toolkit, and an image for its GPUs."""
     for node in cluster.nodes:
         for role in roles[node.name]:
-            if role.name == "driver" and hasattr(role.module, "foresee"):
+            if foresee := role.function("foresee"):
                 with contextlib.suppress(GpufabError):  # the plan has the same refusal
-                    node.known = role.module.foresee(node)
+                    node.known = foresee(node)
 
 
-def _needs(cluster: Cluster, roles: Mapping[str, list[Role]]) -> dict[str, list[Step]]:
+def _needs(cluster: Cluster, phases: Sequence[Phase], roles: Mapping[str, list[Role]]) -> dict[str, list[Step]]:
     """For each platform, the steps that download or say where from, each once."""
     needs: dict[str, dict[str, Step]] = {}
     for node in cluster.nodes:
-        steps = [step for phase in PHASES for step in plan(phase.name, roles[node.name], cluster, node)]
+        steps = plan_all(phases, roles[node.name], cluster, node)
         for step in steps:
             if isinstance(step.item, GpufabError):
                 raise GpufabError(f"{node.name}: {step.role.name}: {step.item.cause}", step.item.fix)
@@ -114,9 +116,7 @@ def _builder_for(platform: str, builders: Sequence[Builder]) -> Builder:
 
 def _add_packages(writer: bundle_file.BundleWriter, builder: Builder, platform: str, steps: Sequence[Step]) -> None:
     role = steps[-1].role
-    way_out = about_sources(
-        [step for phase in PHASES for step in plan(phase.name, [role], builder.cluster, builder.node)]
-    )
+    way_out = about_sources(plan_all(CORE_PHASES, [role], builder.cluster, builder.node))
     items = [message(step) for step in (*way_out, *steps)]
     doing = f"fetching packages for {platform}"
     builder.collect(

@@ -5,7 +5,6 @@ from typing import Any
 from provision.access import Access
 from provision.cluster.events import Emit, Notice, Summary
 from provision.cluster.fleet import Fleet, on_each
-from provision.cluster.settings import shipped_defaults
 from provision.engine.visit import Visit
 from provision.errors import GpufabError
 from provision.inventory import Inventory
@@ -13,7 +12,7 @@ from provision.inventory import Inventory
 
 def list_images(inventory: Inventory, access: Access) -> tuple[list[dict[str, Any]], dict[str, GpufabError]]:
     """The newest version of each image, with the nodes that hold it; and the nodes that could not be asked."""
-    with Fleet(inventory, shipped_defaults()) as fleet:
+    with Fleet(inventory) as fleet:
         connector = fleet.connector(access)
         replies, errors = on_each(fleet.settings, lambda name: fleet.open(connector, name).call("images"))
     known = [pair for reply in replies.values() for records in reply.values() for pair in records.items()]
@@ -33,7 +32,7 @@ def list_images(inventory: Inventory, access: Access) -> tuple[list[dict[str, An
 
 
 def prune(inventory: Inventory, access: Access, check: bool, emit: Emit) -> Summary:
-    with Fleet(inventory, shipped_defaults()) as fleet:
+    with Fleet(inventory) as fleet:
         visit = Visit(fleet, access, list(fleet.settings), emit, check=check)
         needs = visit.on_each(visit.begin(fleet.settings), lambda name: fleet.sessions[name].call("needed_images"))
         everyone = len(needs) == len(fleet.settings)

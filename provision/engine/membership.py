@@ -14,12 +14,6 @@ from provision.errors import InputError
 FILES = (paths.CLUSTER_RECORD, paths.REMOVED_RECORD)
 
 
-def roles_for(remove: str, readmit: str) -> Sequence[str]:
-    """The roles that hold a node's name and keys, and the secrets that a removed node knows."""
-    names = ("hosts", "ssh_keys", "sshd", "nfs")
-    return (*names, "registry", "image", "workspace", "kubernetes") if remove else names if readmit else ()
-
-
 def settle(cluster: Cluster, visit: Visit, remove: str, readmit: str) -> Cluster:
     """The cluster without its removed nodes, which stay out even while the inventory still lists them."""
     _refuse_a_moved_registry(cluster)

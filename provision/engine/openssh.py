@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from provision.agent import edits
-from provision.agent.kinds.catalogue import Block
+from provision.agent.kinds.files import Block
 
 _BLOCK = "include"
 _UNCONDITIONAL = (("host", ["*"]), ("match", ["all"]))

@@ -1,16 +1,19 @@
 """Calling a node's roles for one phase, and refusing plans in which two of them claim one thing."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from provision.agent.converge import described
 from provision.agent.kinds.base import Resource
-from provision.agent.kinds.catalogue import KINDS, Service
+from provision.agent.kinds.packages import Packages
+from provision.agent.kinds.services import Service
+from provision.engine import fields, role_kinds
 from provision.engine.model import Cluster, Node, Note
+from provision.engine.phases import Phase
 from provision.engine.roles import Role, blamed
 from provision.errors import GpufabError, InputError
-
-_YIELDS = {Note, *KINDS.values()}
 
 
 @dataclass(frozen=True)
@@ -21,28 +24,64 @@ class Step:
     item: Resource | Note | GpufabError
 
 
-def plan(phase: str, roles: Sequence[Role], cluster: Cluster, node: Node) -> list[Step]:
+def plan(phase: str, roles: Sequence[Role], cluster: Cluster, node: Node, has_begun: bool = False) -> list[Step]:
+    """A bug in a role is an InputError. Once changes may have `begun`, it fails only that role on this node."""
     steps = []
     for role in roles:
         try:
             with blamed(role.folder):
-                for item in getattr(role.module, phase, lambda *_: ())(cluster, node) or ():
-                    if type(item) not in _YIELDS:
-                        raise TypeError(f"{phase}() yielded a {type(item).__name__}, which is not a resource")
+                for item in _items(role, phase, cluster, node):
                     if cluster.sources.bundle and isinstance(item, Resource):
                         item = cluster.sources.bundle.in_place_of(item, node.facts)
                     steps.append(Step(role, item))
-        except InputError:
-            raise
         except GpufabError as refusal:
+            if isinstance(refusal, InputError) and not has_begun:
+                raise
             steps.append(Step(role, refusal))
     return steps + _owed_services(steps)
+
+
+def plan_all(phases: Sequence[Phase], roles: Sequence[Role], cluster: Cluster, node: Node) -> list[Step]:
+    return [step for phase in phases for step in plan(phase.name, roles, cluster, node)]
+
+
+def _items(role: Role, phase: str, cluster: Cluster, node: Node) -> Iterator[Resource | Note]:
+    function = role.function(phase)
+    if function is None:
+        return
+    items = function(cluster, node) or ()
+    for item in items:
+        if role.is_built_in or isinstance(item, Note):  # mypy has checked the built-in roles
+            yield item
+            continue
+        try:
+            if not isinstance(item, Resource):
+                raise fields.FieldError(f"{phase}() yielded a {type(item).__name__}, which is not a resource")
+            role_kinds.code_of(type(item))
+            item = fields.checked(item)
+        except fields.FieldError as error:
+            raise InputError(f"{_position(role, function, items)}: {error}", f"Fix the role {role.name}.") from None
+        if not isinstance(item, Packages) or item.names:
+            item.claims()  # so that an error in a role's own kind is reported as the role's
+            yield item
+
+
+def _position(role: Role, function: Callable[..., Any], items: object) -> str:
+    """The line that has just yielded, or else the function's first."""
+    if not inspect.isgenerator(items):
+        code = getattr(function, "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else str(role.folder)
+    while inspect.isgenerator(items.gi_yieldfrom):
+        items = items.gi_yieldfrom
+    assert items.gi_frame
+    return f"{items.gi_code.co_filename}:{items.gi_frame.f_lineno}"
 
 
 def message(step: Step) -> dict[str, object]:
     """A step that holds a resource, as the agent takes it."""
     assert isinstance(step.item, Resource)
-    return {"role": step.role.name, "needs": step.role.needs, **described(step.item)}
+    code = role_kinds.code_of(type(step.item))
+    return {"role": step.role.name, "needs": step.role.needs, "code": code, **described(step.item)}
 
 
 def _owed_services(steps: Sequence[Step]) -> list[Step]:

@@ -4,17 +4,12 @@ from collections.abc import Sequence
 
 from provision.agent import paths
 from provision.agent.kinds.base import Resource
-from provision.agent.kinds.catalogue import (
-    Command,
-    DistributionMirror,
-    DriverHold,
-    DriverVersion,
-    Image,
-    KubernetesOperator,
-    Packages,
-    PublishedImage,
-)
-from provision.agent.kinds.repositories import Repository
+from provision.agent.kinds.commands import Command
+from provision.agent.kinds.driver import DriverHold, DriverVersion
+from provision.agent.kinds.images import Image, PublishedImage
+from provision.agent.kinds.operators import KubernetesOperator
+from provision.agent.kinds.packages import Packages
+from provision.agent.kinds.repositories import DistributionMirror, Repository
 from provision.cluster.events import Progress, Result
 from provision.engine.model import Cluster, Node, find_placeholder
 from provision.engine.plan import Step, message

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from provision.agent.kinds.catalogue import Packages
+from provision.agent.kinds.packages import Packages
 from provision.agent.programs import PACKAGES
 from provision.engine.model import Node
 

@@ -14,8 +14,7 @@ class Roll:
     """Hands out turns in the order of `names`. Once a turn has gone wrong, no other begins."""
 
     def __init__(self, names: Iterable[str], clock: Clock) -> None:
-        self.names = tuple(names)
-        self._line = list(self.names)
+        self._line = list(names)
         self._away: set[str] = set()
         self._culprit = ""
         self._moved = clock.condition()

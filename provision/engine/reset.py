@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from provision.access import Access
 from provision.cluster.events import Emit, Notice, Summary, Totals
 from provision.cluster.fleet import Fleet
-from provision.cluster.settings import shipped_defaults
 from provision.engine import dependents
 from provision.engine.visit import Visit
 from provision.errors import GpufabError
@@ -22,7 +21,7 @@ def reset(
     emit: Emit,
 ) -> Summary | None:
     """None if the operator does not `agree`. The nodes stay locked meanwhile, so the preview stays true."""
-    with Fleet(inventory, shipped_defaults()) as fleet:
+    with Fleet(inventory) as fleet:
         names = [host.name for host in inventory.select(limit)]
         visit = Visit(fleet, access, names, emit, force=force)
         # Also the nodes outside --limit, whose jobs may depend on these.

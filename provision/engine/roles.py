@@ -4,17 +4,24 @@ import contextlib
 import difflib
 import functools
 import importlib.util
+import inspect
+import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from provision import shipped
-from provision.cluster.settings import read_defaults, shipped_defaults
+from provision.engine import role_kinds
+from provision.engine.phases import Barrier, Phase, order
 from provision.errors import GpufabError, InputError
+
+MEMBERSHIP_VERBS = ("remove", "trust")
+_HOOKS = ("validate", "foresee")
+_MODULE_PREFIX = "gpufab_role_"
 
 
 @dataclass(frozen=True)
@@ -24,53 +31,118 @@ class Role:
     module: ModuleType
 
     @property
+    def is_built_in(self) -> bool:
+        return self.folder.parent == shipped.ROLES
+
+    @property
     def needs(self) -> tuple[str, ...]:
         """The roles whose failure on a node stops this one there."""
-        return (self.name, *getattr(self.module, "NEEDS", ()))
+        return (self.name, *self._names("NEEDS"))
 
     @property
     def files(self) -> tuple[str, ...]:
-        return tuple(getattr(self.module, "FILES", ()))
+        return self._names("FILES")
+
+    @property
+    def rerun_on(self) -> tuple[str, ...]:
+        """A role that does not say may have given a removed node access, so it is run again."""
+        verbs = self._names("RERUN_ON", MEMBERSHIP_VERBS)
+        if not set(verbs) <= set(MEMBERSHIP_VERBS):
+            raise InputError(f"{self.module.__file__}: RERUN_ON is {verbs}", 'List only "remove" and "trust".')
+        return verbs
+
+    def _names(self, attribute: str, default: Sequence[str] = ()) -> tuple[str, ...]:
+        names = getattr(self.module, attribute, default)
+        return (names,) if isinstance(names, str) else tuple(names)  # `("a")` is a slip for `("a",)`
+
+    @property
+    def phases(self) -> list[Phase]:
+        """Those that it adds to a bootstrap."""
+        phases = getattr(self.module, "PHASES", ())
+        if not isinstance(phases, (list, tuple)) or not all(map(_is_well_formed, phases)):
+            example = 'PHASES = [Phase("warm", after="fetch", waits_for=[Barrier("fetch")])]'
+            raise InputError(f"{self.module.__file__}: PHASES is not a list of valid phases", f"Write `{example}`.")
+        return list(phases)
+
+    def function(self, name: str) -> Callable[..., Any] | None:
+        """The role's function for a phase or a hook. One that it imports from a library, as `join`, is neither."""
+        found = getattr(self.module, name, None)
+        origin = getattr(found.func if isinstance(found, functools.partial) else found, "__module__", None) or ""
+        return found if callable(found) and origin.startswith((_MODULE_PREFIX, "provision.roles.")) else None
+
+    def misspelt_phases(self, phases: Sequence[Phase]) -> Iterator[str]:
+        """Warnings about functions that nothing calls, and whose name is close to a phase's or a hook's."""
+        known = [*(phase.name for phase in phases), *_HOOKS]
+        source = "".join(path.read_text("utf-8", "replace") for path in self.folder.glob("*.py"))
+        for name, function in inspect.getmembers(self.module, inspect.isfunction):
+            near = difflib.get_close_matches(name.lower(), known, 1, cutoff=0.75)
+            if near and name not in known and self.function(name) and len(re.findall(rf"\b{name}\b", source)) == 1:
+                place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+                yield f"{place}: {name}() is not a phase, and is never called. Did you mean {near[0]}?"
+
+
+def _is_well_formed(phase: object) -> bool:
+    if not isinstance(phase, Phase) or not isinstance(phase.waits_for, (list, tuple)):
+        return False
+    has_name = isinstance(phase.name, str) and phase.name.isidentifier() and phase.name not in _HOOKS
+    return has_name and all(isinstance(each, Barrier) and inspect.isfunction(each.nodes) for each in phase.waits_for)
 
 
 class Library:
     def __init__(self, inventory_folder: Path) -> None:
-        # Ansible's roles may lie in the same folder; only those with an __init__.py are gpufab's.
-        found = [*shipped.ROLES.glob("*/__init__.py"), *inventory_folder.glob("roles/*/__init__.py")]
-        self._folders = {path.parent.name: path.parent for path in found}
-        self._loaded: dict[str, Role] = {}
-
-    def defaults(self) -> dict[str, Any]:
-        own = [folder for folder in self._folders.values() if folder.parent != shipped.ROLES]
-        return shipped_defaults() | {key: value for folder in own for key, value in read_defaults(folder).items()}
+        self._built_in = _role_folders(shipped.ROLES)
+        self._folders = self._built_in | _role_folders(inventory_folder / "roles")
+        self._loaded: dict[Path, Role] = {}
 
     def load(self, name: str, origin: str) -> Role:
         if name not in self._folders:
             near = difflib.get_close_matches(name, self._folders, 1)
             hint = f"Did you mean {near[0]}?" if near else f"The roles are: {', '.join(sorted(self._folders))}."
             raise InputError(f"{origin}: there is no role named {name!r}", hint)
-        if name not in self._loaded:
-            self._loaded[name] = _import(self._folders[name], f"gpufab_role_{name}")
-        return self._loaded[name]
+        return self._import(self._folders[name])
 
     def of_node(self, names: Sequence[str], origin: str) -> list[Role]:
         """The roles of a node that lists these. Every node has the built-in `sources`, and has it first."""
         roles = [self.load(name, origin) for name in names]
         return [self.sources, *(role for role in roles if role.folder != self.sources.folder)]
 
-    @functools.cached_property
+    @property
     def sources(self) -> Role:
-        return _import(shipped.ROLES / "sources", "gpufab_sources")
+        return self._import(self._built_in["sources"])
+
+    def phases(self, in_use: Iterable[str] = ()) -> tuple[Phase, ...]:
+        """In order. Those of every built-in role are always there, since any role may take part in them."""
+        roles = [self.load(name, "cluster_roles") for name in dict.fromkeys(in_use)]
+        own = {role.name: role for role in roles if not role.is_built_in}
+        declared = {str(role.module.__file__): role.phases for role in own.values()}
+        for name, folder in self._built_in.items():
+            redeclared = {phase.name for phase in own[name].phases} if name in own else set()
+            phases = self._import(folder).phases
+            declared[f"the built-in role {name}"] = [phase for phase in phases if phase.name not in redeclared]
+        return order(declared)
+
+    def _import(self, folder: Path) -> Role:
+        if folder not in self._loaded:
+            is_built_in = folder.parent == shipped.ROLES
+            module_name = f"{_MODULE_PREFIX}{'built_in' if is_built_in else 'own'}_{folder.name}"
+            self._loaded[folder] = Role(folder.name, folder, _import_package(folder, module_name))
+        return self._loaded[folder]
 
 
-def _import(folder: Path, module_name: str) -> Role:
+def _role_folders(directory: Path) -> dict[str, Path]:
+    """Ansible's roles may lie in the same directory. Only those with an __init__.py are gpufab's."""
+    return {path.parent.name: path.parent for path in sorted(directory.glob("*/__init__.py"))}
+
+
+def _import_package(folder: Path, module_name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(module_name, folder / "__init__.py")
     assert spec
     assert spec.loader
+    sys.modules.pop(f"{module_name}.{role_kinds.MODULE}", None)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with blamed(folder):
         spec.loader.exec_module(module)
-    return Role(folder.name, folder, module)
+    return module
 
 
 @contextlib.contextmanager
@@ -83,4 +155,4 @@ def blamed(folder: Path) -> Iterator[None]:
     except Exception as error:
         frames = [one for one in traceback.extract_tb(error.__traceback__) if Path(one.filename).parent == folder]
         where = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else str(folder)
-        raise InputError(f"{where}: {type(error).__name__}: {error}", f"Mend the role {folder.name}.") from None
+        raise InputError(f"{where}: {type(error).__name__}: {error}", f"Fix the role {folder.name}.") from None

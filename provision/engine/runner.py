@@ -3,20 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from provision.agent.kinds.base import Resource
-from provision.agent.kinds.catalogue import Reboot
+from provision.agent.kinds.reboot import Reboot
 from provision.cluster.events import Progress, Result
 from provision.cluster.facts import Facts
 from provision.engine.chain import Chain
 from provision.engine.model import Cluster, Node, Note, Postponed, find_placeholder, placeholder
-from provision.engine.phases import PHASES, Phase
+from provision.engine.phases import IDENTITY, LOGIN, Barrier, NodePlan, Phase
 from provision.engine.plan import Step, message, plan
 from provision.engine.reboots import Roll, why_it_must_stay_up
-from provision.engine.roles import Role
+from provision.engine.roles import Role, blamed
 from provision.engine.visit import Visit
 from provision.errors import GpufabError
 from provision.ssh import UnreachableError, Upload
@@ -30,13 +32,48 @@ class Run:
     visit: Visit
     files: list[str]
     check: bool
-    donors: Collection[str]  # nodes that have images to refill the registry with
-    exporters: Collection[str]  # nodes that export a folder
+    phases: Sequence[Phase]
+    barriers: Mapping[str, Sequence[tuple[str, Collection[str]]]]  # phase -> what must be finished first, and where
     finished: Mapping[str, Mapping[str, threading.Event]]  # node -> phase; only nodes that take part
-    roll: Roll  # of the nodes that have a driver to load
+    rolls: Mapping[str, Roll]  # for each phase that may reboot
     reboot: bool  # whether the operator allows it
     postponed: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # (node, role), until GPUs work
     chain: Chain = dataclasses.field(default_factory=Chain)
+
+
+def run_phases(
+    visit: Visit,
+    cluster: Cluster,
+    phases: Sequence[Phase],
+    roles: Mapping[str, Sequence[Role]],
+    plans: Mapping[str, NodePlan],
+    *,
+    files: list[str],
+    check: bool,
+    reboot: bool,
+) -> None:
+    """Take all the nodes that have `plans` through the phases, each at its own pace between barriers."""
+    nodes = {node.name: node for node in cluster.nodes if node.name in plans}
+
+    def awaited(barrier: Barrier) -> tuple[str, list[str]]:
+        with blamed(Path(inspect.getfile(barrier.nodes)).parent):
+            return barrier.phase, [name for name, node in nodes.items() if barrier.nodes(cluster, node, plans[name])]
+
+    def roll(phase: Phase) -> Roll:
+        return Roll([name for name in nodes if phase.name in plans[name]], visit.clock)
+
+    run = Run(
+        cluster=cluster,
+        visit=visit,
+        files=files,
+        check=check,
+        phases=phases,
+        barriers={phase.name: list(map(awaited, phase.waits_for)) for phase in phases},
+        finished={name: {phase.name: visit.clock.event() for phase in phases} for name in nodes},
+        rolls={phase.name: roll(phase) for phase in phases if phase.may_reboot},
+        reboot=reboot,
+    )
+    visit.on_each(nodes, lambda name: NodeRunner(run, nodes[name], roles[name]).run())
 
 
 class NodeRunner:
@@ -51,19 +88,21 @@ class NodeRunner:
     def run(self) -> None:
         finished = self._run.finished[self._node.name]
         try:
-            for before, phase in zip((None, *PHASES), PHASES, strict=False):
-                roles = [role for role in self._roles if hasattr(role.module, phase.name) and self._may_go_on(role)]
+            for phase in self._run.phases:
+                roles = [role for role in self._roles if role.function(phase.name) and self._may_go_on(role)]
                 if roles:
-                    self._wait(phase, before)
+                    for earlier, names in self._run.barriers[phase.name]:
+                        self._await(names, earlier)
                     self._go_through(phase, roles)
-                if phase.name == "load_driver":
-                    self._run.roll.leave(self._node.name, is_well=True)
+                if phase.may_reboot:
+                    self._run.rolls[phase.name].leave(self._node.name, is_well=True)
                 finished[phase.name].set()
         except BaseException:
             self._node.stopped.update(self._node.roles)
             raise
         finally:
-            self._run.roll.leave(self._node.name, is_well=False)
+            for roll in self._run.rolls.values():
+                roll.leave(self._node.name, is_well=False)
             for event in finished.values():
                 event.set()
             self._tell("")
@@ -71,60 +110,46 @@ class NodeRunner:
     def _tell(self, doing: str) -> None:
         self._run.visit.emit(Progress(self._node.name, doing))
 
-    def _wait(self, phase: Phase, before: Phase | None) -> None:
-        run = self._run
-        awaited = {
-            "nobody": (),
-            "everyone": run.finished,
-            "registry": [run.cluster.registry_node.name],
-            "donors": run.donors,
-            "exporters": run.exporters,
-        }[phase.waits_for]
-        if before:
-            self._await(awaited, before.name)
-        if phase.needs_drivers and self._node is run.cluster.registry_node:
-            self._await(run.roll.names, "load_driver")
-
     def _await(self, names: Collection[str], phase: str) -> None:
-        for name, finished in self._run.finished.items():
-            if name in names and not finished[phase].is_set():
+        for name in names:
+            finished = self._run.finished[name][phase]
+            if not finished.is_set():
                 self._tell(f"waiting for {name}")
-                finished[phase].wait()
+                finished.wait()
 
     def _go_through(self, phase: Phase, roles: Sequence[Role]) -> None:
         run, node = self._run, self._node
-        steps = plan(phase.name, roles, run.cluster, node)
-        if phase.name == "load_driver":
-            self._load_driver(roles, steps)
-            return
+        steps = plan(phase.name, roles, run.cluster, node, has_begun=True)
         changes = run.visit.totals[node.name].changed
-        self._converge(_refusing_reboots(steps, "this phase cannot reboot it", "Yield it from load_driver()."))
-        # Without `ip`, the facts had no interfaces or routes, which Docker's address ranges must avoid.
-        alters_facts = phase.name == "install_driver" or (
-            phase.name == "identity" and "ip" in node.facts.missing_programs
-        )
+        if phase.may_reboot:
+            self._go_through_with_reboot(phase, roles, steps)
+        else:
+            able = " or ".join(f"{name}()" for name in run.rolls)
+            self._converge(_refusing_reboots(steps, "this phase cannot reboot it", f"Yield it from {able}."))
+        # Without `ip`, the facts had no interfaces or routes, which address ranges must avoid.
+        alters_facts = phase.refresh_facts or (phase is IDENTITY and "ip" in node.facts.missing_programs)
         if alters_facts and run.visit.totals[node.name].changed > changes and not run.check:
             node.known = Facts.parse(run.visit.fleet.sessions[node.name].call("survey"))
 
-    def _load_driver(self, roles: Sequence[Role], steps: list[Step]) -> None:
+    def _go_through_with_reboot(self, phase: Phase, roles: Sequence[Role], steps: list[Step]) -> None:
         """The node's turn lasts until the phase, planned anew after the reboot, has gone through."""
-        run, node = self._run, self._node
+        run, node, roll = self._run, self._node, self._run.rolls[phase.name]
         at = next((index for index, step in enumerate(steps) if isinstance(step.item, Reboot)), len(steps))
         self._converge(steps[:at])
         if not steps[at:]:
             return
         role, reboot = steps[at].role, steps[at].item
         assert isinstance(reboot, Reboot)
-        if not (self._may_go_on(role) and self._may_reboot(role, reboot) and self._reboot(role, reboot)):
-            run.roll.leave(node.name, is_well=True)
+        if not (self._may_go_on(role) and self._may_reboot(role, reboot, roll) and self._reboot(role, reboot)):
+            roll.leave(node.name, is_well=True)
             self._converge(_refusing_reboots(steps[at + 1 :], "another role's reboot is put off", "Run again."))
             return
         failures = run.visit.totals[node.name].failed
-        fresh = plan("load_driver", roles, run.cluster, node)
+        fresh = plan(phase.name, roles, run.cluster, node, has_begun=True)
         self._converge(_refusing_reboots(fresh, "it has just done so", "See what `journalctl -b -k` says there."))
-        run.roll.leave(node.name, is_well=run.visit.totals[node.name].failed == failures)
+        roll.leave(node.name, is_well=run.visit.totals[node.name].failed == failures)
 
-    def _may_reboot(self, role: Role, reboot: Reboot) -> bool:
+    def _may_reboot(self, role: Role, reboot: Reboot, roll: Roll) -> bool:
         """Wait for the node's turn, or report why it gets none."""
         run, node = self._run, self._node
         need, status = f"it must reboot {reboot.reason}", "deferred"
@@ -136,9 +161,9 @@ class NodeRunner:
         elif run.check:
             return True
         else:
-            self._await(run.finished, "login")  # another node may be logging in to this one
+            self._await(run.finished, LOGIN.name)  # another node may be logging in to this one
             self._tell("waiting for its turn to reboot")
-            culprit = run.roll.enter(node.name, reboot.at_once)
+            culprit = roll.enter(node.name, reboot.at_once)
             if not culprit:
                 return True
             need, status = f"{need}, but the reboots stopped at {culprit}", "blocked"

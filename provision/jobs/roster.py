@@ -12,7 +12,6 @@ from provision.agent.jobs.inquiry import Answers
 from provision.agent.jobs.record import Record
 from provision.cluster.events import Emit, Notice, Result
 from provision.cluster.fleet import Fleet, on_each
-from provision.cluster.settings import shipped_defaults
 from provision.errors import GpufabError, InputError
 from provision.inventory import Inventory
 from provision.ssh import Session, UnreachableError
@@ -156,7 +155,7 @@ def newest(records: Iterable[Mapping[str, Any]]) -> Record:
 
 @contextlib.contextmanager
 def connect(inventory: Inventory, access: Access, emit: Emit, save_pins: bool = True) -> Iterator[Roster]:
-    with Fleet(inventory, shipped_defaults(), for_jobs=True) as fleet:
+    with Fleet(inventory, for_jobs=True) as fleet:
         for warning in fleet.warnings:
             emit(Notice(warning, warning=True))
         try:

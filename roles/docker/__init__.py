@@ -33,6 +33,7 @@ RELOADABLE = (
     *("max-concurrent-downloads", "max-concurrent-uploads", "max-download-attempts"),
     *("default-runtime", "runtimes"),
 )
+RERUN_ON = ()
 
 
 def validate(cluster: Cluster, node: Node) -> None:

@@ -15,6 +15,7 @@ from provision.role import (
     Node,
     Note,
     Packages,
+    Phase,
     Reboot,
     Resources,
     working_gpus,
@@ -24,6 +25,11 @@ from . import choice, fabric, kept, systems
 
 RIVALS = ("nouveau", "nova_core")  # the kernel's own drivers for these GPUs
 BLACKLIST = "/etc/modprobe.d/gpufab-driver.conf"
+RERUN_ON = ()
+PHASES = (
+    Phase("install_driver", after="login", refresh_facts=True),
+    Phase("load_driver", after="install_driver", may_reboot=True),
+)
 
 
 def validate(cluster: Cluster, node: Node) -> None:

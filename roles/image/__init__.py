@@ -4,10 +4,13 @@ import contextlib
 import re
 
 from provision.role import (
+    Barrier,
     Check,
     Cluster,
     GpufabError,
     Node,
+    NodePlan,
+    Phase,
     Postponed,
     PublishedImage,
     PulledImage,
@@ -25,6 +28,28 @@ FILES = (f"{paths.PUBLISHED_IMAGES}/*.json", f"{paths.NODE_IMAGES}/*.json")
 HOROVOD_FAILED = "/etc/gpufab/horovod-failed"
 COMPRESSIONS = ("auto", "gzip", "none")
 SHORTEST_CHAIN = 3  # fewer nodes gain too little
+RERUN_ON = ("remove",)
+
+
+def _has_registry(cluster: Cluster, node: Node, plan: NodePlan) -> bool:
+    return node is cluster.registry_node
+
+
+def _refills(cluster: Cluster, node: Node, plan: NodePlan) -> bool:
+    return bool(plan.get("refill"))
+
+
+def _loads_driver(cluster: Cluster, node: Node, plan: NodePlan) -> bool:
+    return "load_driver" in plan
+
+
+PHASES = (
+    # A new registry gets back the images that other nodes still have.
+    Phase("refill", after="populate", waits_for=[Barrier("populate", _has_registry)]),
+    # The default image is chosen by every node's GPUs.
+    Phase("publish", after="refill", waits_for=[Barrier("refill", _refills), Barrier("load_driver", _loads_driver)]),
+    Phase("fetch", after="publish", waits_for=[Barrier("publish", _has_registry)]),
+)
 
 
 def validate(cluster: Cluster, node: Node) -> None:

@@ -6,6 +6,7 @@ import re
 
 from provision.role import (
     AptRepository,
+    Barrier,
     Cluster,
     DnfRepository,
     File,
@@ -18,6 +19,7 @@ from provision.role import (
     Node,
     Note,
     Packages,
+    Phase,
     Resources,
     Service,
     kubernetes_control_node,
@@ -36,6 +38,12 @@ FILES = (
     *(paths.KUBELET_LOGIN, API_SERVER, runtime.LOGIN, *kubeadm.RESOLVERS),
 )
 PACKAGES = ["kubeadm", "kubelet", "kubectl"]
+RERUN_ON = ("remove",)
+PHASES = (
+    Phase("lead", after="workload", waits_for=[Barrier("workload")]),  # the control node makes the cluster
+    Phase("join", after="lead", waits_for=[Barrier("lead")]),
+    Phase("equip", after="join", waits_for=[Barrier("join")]),  # storage and operators
+)
 
 
 def validate(cluster: Cluster, node: Node) -> None:

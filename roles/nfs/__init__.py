@@ -3,13 +3,16 @@
 import re
 
 from provision.role import (
+    Barrier,
     Cluster,
     Dropped,
     Export,
     GpufabError,
     Mount,
     Node,
+    NodePlan,
     Packages,
+    Phase,
     Resources,
     Service,
     mount_options,
@@ -20,6 +23,13 @@ from provision.role import (
 FILES = ("/etc/fstab",)
 SERVER_PACKAGE = {"debian": "nfs-kernel-server", "rhel": "nfs-utils"}
 CLIENT_PACKAGE = {"debian": "nfs-common", "rhel": "nfs-utils"}
+
+
+def _exports(cluster: Cluster, node: Node, plan: NodePlan) -> bool:
+    return any(isinstance(resource, Export) for resources in plan.values() for resource in resources)
+
+
+PHASES = (Phase("attach", after="serve", waits_for=[Barrier("serve", _exports)]),)
 
 
 def validate(cluster: Cluster, node: Node) -> None:

@@ -12,15 +12,17 @@ from provision.role import (
     Resources,
     mirror,
     paths,
-    unheld_driver_warning,
     working_gpus,
 )
+
+from .driver_hold import unheld_driver_warning
 
 NEEDS = ("docker", "driver")
 TOOLKIT = [
     *("nvidia-container-toolkit", "nvidia-container-toolkit-base"),
     *("libnvidia-container-tools", "libnvidia-container1"),
 ]
+RERUN_ON = ()
 
 
 def system(cluster: Cluster, node: Node) -> Resources:

@@ -12,6 +12,7 @@ CORE_MODULES = ["ib_uverbs", "rdma_ucm", "ib_umad"]
 NAMING_RULE = "/etc/udev/rules.d/60-rdma-persistent-naming.rules"  # it masks rdma-core's rule of the same name
 LIMITS = "/etc/security/limits.d/gpufab-rdma.conf"
 HEADER = "# Written by gpufab.\n"
+RERUN_ON = ()
 
 
 def validate(cluster: Cluster, node: Node) -> None:

@@ -23,6 +23,7 @@ SECRETS = f"{paths.CONFIG}/registry"
 SERVED = f"{SECRETS}/served"  # the part that the container sees
 CA, PASSWORD, SERVER = f"{SECRETS}/ca.pem", f"{SECRETS}/password", f"{SERVED}/server.pem"
 FILES = (CA, PASSWORD, SERVER)
+RERUN_ON = ("remove",)  # a removed node knows this role's secrets
 
 
 def validate(cluster: Cluster, node: Node) -> None:

@@ -1,10 +1,13 @@
 """Users, packages, files, services, sysctls, mounts and time sync, straight from the inventory."""
 
-from provision.role import Cluster, Dropped, File, Node, Packages, Resources, programs
+from provision.role import Cluster, Dropped, File, Node, Packages, Phase, Resources, programs
 
 from . import files, machine, users
 
 FILES = ("/etc/passwd", "/etc/group", *machine.TIME_UNITS)
+RERUN_ON = ()
+# For what may lie on a mount, or needs another role's groups: homes, keys and files.
+PHASES = (Phase("populate", after="attach"),)
 
 
 def validate(cluster: Cluster, node: Node) -> None:

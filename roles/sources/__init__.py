@@ -27,6 +27,7 @@ DOCKER = "/etc/systemd/system/docker.service.d/gpufab-proxy.conf"
 HEADER = "# Written by gpufab.\n"
 FILES = (paths.SOURCES_RECORD, PIP)
 MIRRORS = ("mirror_apt", "mirror_dnf", "mirror_docker_hub", "mirror_pip", "mirror_pytorch")
+RERUN_ON = ()
 
 
 def validate(cluster: Cluster, node: Node) -> None:

@@ -28,6 +28,7 @@ KEY = f"{KEYS}/id_ed25519"
 STARTER = "gpufab-workspace.service"
 JOB_PROGRAMS = ("ssh", "ssh-keygen", "tar", "gzip", "ip", "tc", "setpriv", "ionice", "fallocate")
 FILES = (KEY, f"{KEY}.pub", paths.SOURCES_ENV)
+RERUN_ON = ("remove",)  # a removed node knows this role's secrets
 
 
 def validate(cluster: Cluster, node: Node) -> None:

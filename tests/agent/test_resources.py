@@ -6,7 +6,8 @@ import os
 import pytest
 
 from provision.agent.errors import Failure
-from provision.agent.kinds.catalogue import Block, Check, Command, Directory, File, JsonKeys
+from provision.agent.kinds.commands import Check, Command
+from provision.agent.kinds.files import Block, Directory, File, JsonKeys
 from provision.agent.state import State
 
 KINDS = {

@@ -6,8 +6,12 @@ import pytest
 
 from provision.agent import edits, firewalls, storage
 from provision.agent.errors import Failure, Unknown
-from provision.agent.kinds.catalogue import Block, Dropped, File, Mount, Sysctl, UserAccess
+from provision.agent.kinds.access import UserAccess
+from provision.agent.kinds.files import Block, File
+from provision.agent.kinds.lists import Dropped
+from provision.agent.kinds.mounts import Mount
 from provision.agent.kinds.peers import with_remembered
+from provision.agent.kinds.sysctls import Sysctl
 from provision.agent.state import State
 
 ONE, TWO, THREE = (f"ssh-ed25519 AAAA{letter * 64}" for letter in "BCD")

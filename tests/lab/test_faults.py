@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from provision.agent.kinds.catalogue import KINDS
-from provision.engine.phases import PHASES
+from provision import role
+from provision.engine.roles import Library
 from tests.lab.harness import Site, fresh_site, small_images
 from tests.standins import plant_gpus, vendor_repositories
 
@@ -20,12 +20,14 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(5400)]
 
 SEED = int(os.environ.get("GPUFAB_TEST_SEED", "1"))
 TRIALS = 52
+PHASES = Library(Path(os.devnull)).phases()
+KINDS = [name for name, kind in vars(role).items() if role.Resource in getattr(kind, "__mro__", ())[1:]]
 # What the default roles do not use on Debian. blank/test_site.py and test_driver.py interrupt some of it.
 OPT_IN_PHASES = ("install_driver", "load_driver", "attach", "populate", "lead", "join", "equip")
 OPT_IN_KINDS = (
     *("Dropped", "Export", "FirewallPeers", "Group", "Mount", "Sysctl", "TimeSync", "User", "UserAccess", "UserGroups"),
     *("DriverHold", "DriverVersion", "Reboot", "DistributionMirror", "DnfRepository"),
-    *("BundledDriverVersion", "BundledPackages", "BundledRepository", "MirroredImage", "KernelModules"),
+    *("MirroredImage", "KernelModules"),
     *(kind for kind in KINDS if kind.startswith("Kubernetes")),
 )
 INSTALLING = threading.Lock()  # an inventory is written from all hosts, so none may be half erased

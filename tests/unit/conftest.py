@@ -6,12 +6,10 @@ import pytest
 from provision import inventory
 from provision.cluster.facts import Facts, Gpu
 from provision.cluster.fleet import Fleet
-from provision.cluster.settings import shipped_defaults
 from provision.cluster.slots import job_host
 from provision.doctor.patient import Patient
 from provision.engine.model import Cluster, Node
-from provision.engine.phases import PHASES
-from provision.engine.plan import plan
+from provision.engine.plan import plan_all
 from provision.engine.roles import Library
 from provision.engine.sources import ImageSources
 
@@ -23,7 +21,7 @@ def make_fleet(tmp_path):
     def make_fleet(variables=""):
         path = tmp_path / "inventory.ini"
         path.write_text(f"node[1:3]\n[all:vars]\n{variables}\n")
-        return Fleet(inventory.load(path), shipped_defaults())
+        return Fleet(inventory.load(path))
 
     return make_fleet
 
@@ -75,7 +73,7 @@ def wanted(library, make_fleet):
         home = fleet.first.text("registry_node")
         cluster = Cluster(nodes, next((one for one in nodes if one.name == home), nodes[0]), ImageSources(Path, ()))
         getattr(library.load(role, "").module, "validate", lambda *_: None)(cluster, nodes[0])
-        steps = [step for phase in PHASES for step in plan(phase.name, [library.load(role, "")], cluster, nodes[0])]
+        steps = plan_all(library.phases(), [library.load(role, "")], cluster, nodes[0])
         return [step.item for step in steps if isinstance(step.item, kind)]
 
     return wanted

@@ -10,6 +10,7 @@ from cryptography import x509
 
 from provision.agent.gpus import parse_query
 from provision.cluster.facts import Gpu
+from provision.cluster.settings import shipped_defaults
 from provision.engine.chain import Chain
 from provision.engine.plan import Step, plan, refuse_clashes
 from provision.engine.roles import Library
@@ -115,10 +116,10 @@ def test_a_bug_in_a_role_names_its_file_and_line(tmp_path):
         plan("system", [Library(tmp_path).load("mine", "")], None, None)
 
 
-def test_the_settings_page_is_up_to_date_and_whole(library):
+def test_the_settings_page_is_up_to_date_and_whole():
     page = runpy.run_path(str(REPOSITORY / "scripts/settings_page.py"))["page"]()
     assert (REPOSITORY / "docs/settings.md").read_text() == page
-    assert all(f"| `{name}` |" in page for name in library.defaults())
+    assert all(f"| `{name}` |" in page for name in shipped_defaults())
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,8 @@ from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from provision import inventory
 from provision.cluster.fleet import Fleet
-from provision.cluster.settings import shipped_defaults
 from provision.engine.bootstrap import Options, choose_roles, describe
-from provision.engine.phases import PHASES
-from provision.engine.plan import plan, refuse_clashes
+from provision.engine.plan import plan_all, refuse_clashes
 from provision.engine.roles import Library
 from provision.errors import InputError
 from provision.jobs.request import Request
@@ -43,7 +41,7 @@ def load(tmp_path):
     def load(variables="", node2=""):
         path = tmp_path / "inventory.yml"
         path.write_text(HEAD % node2 + textwrap.indent(variables, "    ") + "\n")
-        fleet = Fleet(inventory.load(path), shipped_defaults())
+        fleet = Fleet(inventory.load(path))
         cluster = describe(fleet, Options())
         return fleet, cluster, choose_roles(Library(tmp_path), fleet, cluster, Options())
 
@@ -51,7 +49,7 @@ def load(tmp_path):
 
 
 @pytest.fixture
-def wanted(load, make_facts):
+def wanted(load, library, make_facts):
     """What one node's roles want. `nodes` changes a node's attributes, by its name."""
 
     def wanted(kind, variables="", of="node1", family="debian", **nodes):
@@ -59,7 +57,7 @@ def wanted(load, make_facts):
         for node in cluster.nodes:
             vars(node).update({"known": make_facts(family=family), **nodes.get(node.name, {})})
         node = next(node for node in cluster.nodes if node.name == of)
-        steps = [step for phase in PHASES for step in plan(phase.name, roles[of], cluster, node)]
+        steps = plan_all(library.phases(), roles[of], cluster, node)
         refuse_clashes(of, steps)
         return [step.item for step in steps if isinstance(step.item, kind)]
 

@@ -19,7 +19,6 @@ from provision import inventory
 from provision.agent import channel, loader, wire
 from provision.cluster.events import Notice
 from provision.cluster.fleet import Fleet
-from provision.cluster.settings import shipped_defaults
 from provision.errors import GpufabError, InputError
 from provision.jobs.roster import Roster
 from provision.jobs.upload import UploadProgress, upload
@@ -88,7 +87,7 @@ class Cluster:
             elif isinstance(event, UploadProgress) and event.doing == "sending":
                 on_sending(event)
 
-        with Fleet(inventory.load(self.top / "hosts.yml"), shipped_defaults()) as self.fleet:
+        with Fleet(inventory.load(self.top / "hosts.yml")) as self.fleet:
             return upload(LocalRoster(self.fleet, emit), str(self.here / path), destination, None, follow_links)
 
     def copy(self, *arguments, **options):

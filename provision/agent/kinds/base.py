@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import abc
 import hashlib
 import json
 from typing import Any, Callable, NamedTuple
 
+from ..errors import Failure
 from ..machine import Machine
 
 
@@ -16,11 +18,12 @@ class Drift(NamedTuple):
     diff: str = ""
 
 
-class Resource:
+class Resource(abc.ABC):
     """Subclasses are frozen dataclasses whose fields are plain JSON values."""
 
+    @abc.abstractmethod
     def label(self) -> str:
-        raise NotImplementedError
+        """Its name in output."""
 
     def claims(self) -> list[tuple[str, ...]]:
         """What this resource owns. A claim covers every longer claim that begins with it."""
@@ -50,12 +53,13 @@ class Resource:
         """Name the packages and units that `read` will ask about."""
         machine.expect(units=self.units())
 
+    @abc.abstractmethod
     def read(self, machine: Machine) -> Drift | None:
         """Compare the node with what is wanted, changing nothing."""
-        raise NotImplementedError
 
     def repair(self, machine: Machine) -> None:
-        raise NotImplementedError
+        """Called only after `read` has found a drift. A kind that only checks raises from `read`, and needs none."""
+        raise Failure(f"{type(self).__name__} has no repair()", "Define it in the role's node.py.")
 
 
 class Chore(Resource):

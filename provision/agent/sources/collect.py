@@ -10,7 +10,9 @@ from typing import IO, Any, Iterable, Iterator, Mapping, Sequence
 
 from ..errors import Failure
 from ..kinds.base import Resource
-from ..kinds.catalogue import DriverHold, DriverVersion, Image, Packages
+from ..kinds.driver import DriverHold, DriverVersion
+from ..kinds.images import Image
+from ..kinds.packages import Packages
 from ..machine import Machine
 from . import arrangements, rehearsal, scratch
 

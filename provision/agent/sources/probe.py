@@ -13,19 +13,13 @@ from .. import disk, paths
 from ..converge import Item
 from ..errors import Failure
 from ..kinds.base import Resource
-from ..kinds.catalogue import (
-    BundledDriverVersion,
-    BundledPackages,
-    Command,
-    DistributionMirror,
-    DriverVersion,
-    Image,
-    JsonKeys,
-    Packages,
-    PublishedImage,
-)
-from ..kinds.images import missing_base
-from ..kinds.repositories import Repository
+from ..kinds.bundled import BundledDriverVersion, BundledPackages
+from ..kinds.commands import Command
+from ..kinds.driver import DriverVersion
+from ..kinds.files import JsonKeys
+from ..kinds.images import Image, PublishedImage, missing_base
+from ..kinds.packages import Packages
+from ..kinds.repositories import DistributionMirror, Repository
 from ..machine import Machine
 from . import arrangements, network, rehearsal, scratch, tags
 

@@ -9,7 +9,6 @@ import pytest
 from provision import inventory
 from provision.access import Access
 from provision.cluster.fleet import Fleet
-from provision.cluster.settings import shipped_defaults
 from provision.ssh import UnreachableError
 from tests.lab.harness import BASICS
 from tests.lab.ssh import Terminal, address, agent, host_key, keygen, new_key, public, set_sshd, write_ssh
@@ -31,7 +30,7 @@ def _own_home(site, monkeypatch):
 def outcome(site, *rules, pin=False, **access):
     """Of a login to node1 under these lines of ~/.ssh/config: "in", or the error."""
     write_ssh(site, "config", "\n".join(rules) + "\n")
-    with Fleet(inventory.load(site.folder / "inventory.yml"), shipped_defaults()) as fleet:
+    with Fleet(inventory.load(site.folder / "inventory.yml")) as fleet:
         try:
             fleet.connector(Access(**access), pin, "node1").open("node1", fleet.logins["node1"]).transport.close()
         except UnreachableError as error:

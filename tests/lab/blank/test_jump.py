@@ -11,7 +11,6 @@ import pytest
 from provision import inventory
 from provision.access import Access
 from provision.cluster.fleet import Fleet, on_each
-from provision.cluster.settings import shipped_defaults
 from provision.lab.waiting import wait_until
 from provision.ssh import UnreachableError
 from tests.lab.harness import BASICS
@@ -44,7 +43,7 @@ def problems(site, *flags):
 
 @contextlib.contextmanager
 def connected(site):
-    with Fleet(inventory.load(site.folder / "inventory.yml"), shipped_defaults()) as fleet:
+    with Fleet(inventory.load(site.folder / "inventory.yml")) as fleet:
         yield fleet, fleet.connector(Access())
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from provision.cluster.driver import roles_with_driver
-from provision.engine.model import Node, Note
+from provision.role import Node, Note, roles_with_driver
 
 
 def unheld_driver_warning(node: Node) -> Iterator[Note]:
