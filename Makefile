@@ -6,13 +6,18 @@ PYTHON ?= python3
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,$(if $(shell command -v sudo),sudo --preserve-env=CI))
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: test test-all test-gpu lint unit demo bench
+.PHONY: test test-all test-lowest test-gpu lint unit demo bench
 
 test: lint unit
 	$(AS_ROOT) $(PYTEST) -p no:cacheprovider tests/lab -m 'not heavy'
 
-test-all: lint unit
+test-all: lint unit test-lowest
 	$(AS_ROOT) $(PYTEST) -p no:cacheprovider tests/lab tests/cuda
+
+# The parts that depend most on other packages, with the lowest versions that setup.cfg allows.
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/python -m pytest -q -p no:cacheprovider $(addprefix tests/unit/test_,cli.py host_keys.py ssh_routes.py streams.py)
+	$(AS_ROOT) .venv-lowest/bin/python -m pytest -p no:cacheprovider -m 'not heavy' $(addprefix tests/lab/blank/test_,access.py credentials.py jump.py)
 
 # It installs nothing, so that it runs without a network. PYTHON must have a CUDA build of torch.
 test-gpu:
@@ -37,6 +42,12 @@ bench: .venv/ready .venv-peers/ready
 .venv-peers/ready: benchmarks/peers.txt | .venv/ready
 	$(BIN)/python -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
+
+.venv-lowest/ready: setup.cfg | .venv/ready
+	$(BIN)/python -m venv --clear .venv-lowest
+	sed -n '/^install_requires/,/^$$/s/^ *\([a-z0-9]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable '.[dev]'
 	touch $@
 
 .venv/ready: setup.cfg scripts/venv.sh

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 import stat
 from typing import Any, Mapping
@@ -45,15 +46,18 @@ def items(machine: Machine, data: bool) -> list[Item]:
         }
     files = [restored(state, path, entry) for path, entry in entries.items() if not entry.get("directory")]
     folders = [_folder(path, entries[path], data) for path in reversed(list(entries)) if entries[path].get("directory")]
+    notified = sorted({unit for file in files for unit in file.units()})
     resources: list[Resource] = [
         Chore("jobs", lambda: "end those that run or wait here" if units.any_up() else "", units.stop_all),
         Chore("Kubernetes", _kubernetes_to_undo, leaving.leave),
         *(Service(unit, running=None, enabled=False) for unit in _to_take_out(state, "units")),
+        # A unit whose file is about to go could not be restarted.
+        *(Service(unit, running=False, enabled=None) for unit in notified if _is_defined_by(entries, unit)),
         *_docker_things(machine),
         *lists.first_to_reset(machine),
         _packages(machine),
         *files,
-        *(Service(unit, running=None, enabled=None) for unit in sorted({u for one in files for u in one.units()})),
+        *(Service(unit, running=None, enabled=None) for unit in notified),
         *(_folder(path, {"existed": False, "data": True}, data) for path in _DATA_FOLDERS),
         _folder(paths.CACHE, {"existed": False, "data": True}, data),
         *folders,
@@ -61,6 +65,13 @@ def items(machine: Machine, data: bool) -> list[Item]:
         *lists.last_to_reset(machine),
     ]
     return [Item("reset", ["reset"], resource) for resource in resources]
+
+
+def _is_defined_by(entries: Mapping[str, Any], unit: str) -> bool:
+    """Whether gpufab created the unit's file, or that of its template."""
+    name = unit if "." in unit else f"{unit}.service"
+    endings = tuple(f"/systemd/system/{file}" for file in (name, re.sub(r"@.*\.", "@.", name)))
+    return any(path.endswith(endings) and not entry["existed"] for path, entry in entries.items())
 
 
 def _kubernetes_to_undo() -> str:

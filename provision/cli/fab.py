@@ -33,7 +33,7 @@ _FABRIC_FLAGS = {
 
 def _options_with_values(command: click.Command) -> set[str]:
     nested = command.commands.values() if isinstance(command, click.Group) else ()
-    own = [one for one in command.params if isinstance(one, click.Option) and not one.is_flag]
+    own = [one for one in command.params if isinstance(one, click.Option) and not (one.is_flag or one.count)]
     return {flag for option in own for flag in option.opts}.union(*map(_options_with_values, nested))
 
 
@@ -45,7 +45,7 @@ def split(words: Sequence[str]) -> tuple[list[str], list[list[str]], list[str]]:
     command = None
     rest = list(words)
     leading = []  # gpufab's own flags, which Fabric does not know, before the first verb
-    while rest and rest[0].partition("=")[0] in ("--json", "--inventory"):
+    while rest and re.fullmatch(r"--json|--inventory|--verbose|-v+", rest[0].partition("=")[0]):
         leading += [rest.pop(0) for _ in range(2 if rest[0] == "--inventory" and rest[1:] else 1)]
     while rest:
         word = rest.pop(0)

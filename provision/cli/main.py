@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import click
 
-from provision.cli import output
+from provision.cli import output, verbose
 from provision.cli.bootstrap import bootstrap
 from provision.cli.bundle import bundle
 from provision.cli.burn_in import burn_in
@@ -72,6 +72,9 @@ _OPEN_FILES = 10_240  # the most that macOS grants
 @click.version_option(package_name="gpufab")
 def gpufab() -> None:
     """From machines that have only SSH to a multi-node training run."""
+
+
+verbose.add_option(gpufab)
 
 
 def _allow_many_connections() -> None:

@@ -15,7 +15,10 @@ from provision.cluster.events import Event
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+_URL_USER = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+_URL_USER_IN_JSON = re.compile(r'(?<=://)[^/\s@"\\]+(?=@)')
+# In these, what comes before the @ is an account or a container. In any other URL it may be a token.
+_SCHEMES_WITH_NAMES = ("ssh://", "sftp://", "rsync://", "abfs://", "abfss://", "wasb://", "wasbs://")
 _writing = threading.Lock()
 _live_line = ""  # on the terminal's last row, below all that is said
 _ERASE_ROW = "\r\x1b[K"
@@ -23,7 +26,12 @@ _ERASE_ROW = "\r\x1b[K"
 
 def plain(text: str) -> str:
     """Text from a node or a log, made unable to drive the terminal or to show a password in a URL."""
-    return _URL_PASSWORD.sub("***", _CONTROLS.sub("?", _ESCAPES.sub("", text)))
+    return _URL_USER.sub(_masked, _CONTROLS.sub("?", _ESCAPES.sub("", text)))
+
+
+def _masked(user: re.Match[str]) -> str:
+    is_only_a_name = ":" not in user[0] and user.string.endswith(_SCHEMES_WITH_NAMES, 0, user.start())
+    return user[0] if is_only_a_name else "***"
 
 
 def say(text: str = "", err: bool = False) -> None:
@@ -69,7 +77,7 @@ def _draw(line: str) -> None:
 
 
 def say_json(**fields: object) -> None:
-    say(re.sub(r'(?<=://)[^/\s@"\\]+(?=@)', "***", json.dumps(fields)))
+    say(_URL_USER_IN_JSON.sub(_masked, json.dumps(fields)))
 
 
 def say_event(event: Event) -> None:

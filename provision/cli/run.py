@@ -1,6 +1,7 @@
 """`run`."""
 
 import contextlib
+import re
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,10 +18,16 @@ if TYPE_CHECKING:
 
 class _Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own = args[: args.index("--")] if "--" in args else list(args)
+        after_dashes = max(len(args) - len(own) - 1, 0)
         try:
-            return super().parse_args(ctx, args)
+            rest = super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             ctx.fail(f"{error.option_name} is not a flag of run. A command that has flags goes after --.")
+        # Or `run pkill -v NAME` would lose its -v, and do the opposite.
+        if len(ctx.params["words"]) > after_dashes and any(re.fullmatch(r"-b*v[bv]*|--verbose", word) for word in own):
+            ctx.fail("-v could be a flag of run or of the command. Put the command after --.")
+        return rest
 
 
 @click.command("run", cls=_Run)

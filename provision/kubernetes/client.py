@@ -3,6 +3,7 @@
 import contextlib
 import getpass
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from provision.kubernetes.template import Object
 if TYPE_CHECKING:
     from provision.ssh import Connector, Session
 
+_log = logging.getLogger(__name__)
 _REQUEST_SECONDS = 30
 _FIXES = {
     r"\(Forbidden\)": "Mend that, or ask the cluster's owner for that right.",
@@ -71,6 +73,7 @@ class Client:
     def run(self, *arguments: str, feed: str = "") -> str:
         limited = [*arguments, f"--request-timeout={_REQUEST_SECONDS}s"]
         ran = process.Ran(*self._call("run", arguments=limited, feed=feed, timeout=10 * _REQUEST_SECONDS))
+        _log.info("kubectl %s exited with code %d", " ".join(arguments[:2]), ran.code)
         if ran.code == process.NOT_FOUND:
             fix = "Install it, or use an inventory that has the role kubernetes, whose control node has it."
             raise GpufabError("there is no kubectl on this machine", fix)

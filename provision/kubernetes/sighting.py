@@ -31,6 +31,9 @@ def conditions(thing: Object) -> dict[str, Object]:
     return {one["type"]: one for one in (thing.get("status") or {}).get("conditions") or ()}
 
 
+_REQUIRED_KEYS = {"id", "kind", "launcher", "owner", "script", "image", "pods", "per_pod", "on_gpus", "outputs"}
+
+
 class Outcome(NamedTuple):
     state: str
     code: int
@@ -202,17 +205,41 @@ class Sighting:
         return outcome.state if (outcome := self.outcome) else "running" if is_running else "waiting"
 
 
+class DamagedRecord(GpufabError):
+    def __init__(self, holder: Object) -> None:
+        name, namespace = holder["metadata"]["name"], holder["metadata"]["namespace"]
+        super().__init__(
+            f"the job record in the ConfigMap {namespace}/{name} is damaged, or was written by a newer gpufab",
+            f"Upgrade gpufab, or delete the job's objects, which have the label {JOB_LABEL}={_job_of(holder)}.",
+        )
+
+
+def _job_of(thing: Object) -> str:
+    return str(thing["metadata"]["labels"][JOB_LABEL])
+
+
 def _parsed(text: str, holder: Object) -> dict[str, Any]:
     try:
-        return parse_record(text, f"the ConfigMap {holder['metadata']['name']}")
-    except Failure as failure:
-        raise GpufabError(failure.cause, failure.fix) from None
+        return parse_record(text, holder["metadata"]["name"])
+    except Failure:
+        raise DamagedRecord(holder) from None
+
+
+def _is_readable(holder: Object) -> bool:
+    annotations = holder["metadata"]["annotations"]
+    try:
+        record = _parsed(annotations[RECORD], holder)
+        if annotations.get(OUTCOME) and not {"state", "code"} <= _parsed(annotations[OUTCOME], holder).keys():
+            return False
+    except DamagedRecord:
+        return False
+    return record.keys() >= _REQUIRED_KEYS and str(record["kind"]) in KINDS
 
 
 def _assemble(things: Sequence[Object]) -> list[Sighting]:
     by_job: dict[tuple[str, str], list[Object]] = {}
     for one in things:
-        by_job.setdefault((one["metadata"]["namespace"], one["metadata"]["labels"][JOB_LABEL]), []).append(one)
+        by_job.setdefault((one["metadata"]["namespace"], _job_of(one)), []).append(one)
     sightings = []
     for own in by_job.values():
         for holder in (one for one in own if RECORD in one["metadata"].get("annotations", {})):
@@ -225,7 +252,15 @@ def _assemble(things: Sequence[Object]) -> list[Sighting]:
 
 def look(client: Client, text: str = "") -> list[Sighting]:
     """The jobs with `text` in their id, or with that name, oldest first."""
-    holders = _assemble(client.get("configmaps", *client.scope(), f"--selector={JOB_LABEL}"))
+    readable = []
+    for holder in client.get("configmaps", *client.scope(), f"--selector={JOB_LABEL}"):
+        if RECORD not in holder["metadata"].get("annotations", {}):
+            continue
+        if _is_readable(holder):  # one damaged record must not hide the others
+            readable.append(holder)
+        elif text in (holder["metadata"]["name"], _job_of(holder)):
+            raise DamagedRecord(holder)
+    holders = _assemble(readable)
     wanted = [one for one in holders if text in one.id or text == one.name]
     if not wanted:
         return []

@@ -32,6 +32,8 @@ _IDLE_SECONDS = 3  # Paramiko would wake ten times a second for each node, for a
 # Without a handler, Paramiko's own thread prints a traceback for each failed handshake.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
+_log = logging.getLogger(__name__)
+
 Dial = Callable[[], Stream]
 
 
@@ -42,6 +44,7 @@ class Connection:
     user: str
     method: str  # "key" or "password"
     host_key: str
+    name: str  # for the log
     sudo_password: str | None = field(default=None, repr=False)
 
 
@@ -114,16 +117,19 @@ class Handshaker:
     def _retrying(
         self, route: Route, labels: list[str], dial: Dial, password: str | None, spare_keys: Sequence[Path]
     ) -> Connection:
-        tries = 0
+        tries, name = 0, labels[0]
         while True:
             tries += 1
             expected = self._host_keys.expect(route, labels)
             authenticator = Authenticator(route, spare_keys, password, self._credentials)
+            way = f" through {route.jump.host}" if route.jump else " through a ProxyCommand" if route.command else ""
+            _log.info("%s: connecting to %s port %s as %s%s", name, route.host, route.port, route.user, way)
             stream = dial()
             started = time.monotonic()
             try:
                 transport = self._open(route, stream, expected, authenticator)
-                return Connection(transport, stream, route.user, authenticator.method, expected.key)
+                _log.info("%s: logged in by %s to %s", name, authenticator.method, transport.remote_version)
+                return Connection(transport, stream, route.user, authenticator.method, expected.key, name)
             except TooSlowError:
                 continue
             except RefusedError as error:  # which is also how a link that dies during the login looks
@@ -131,6 +137,7 @@ class Handshaker:
             except paramiko.ssh_exception.IncompatiblePeer:
                 raise
             except (paramiko.SSHException, EOFError, ConnectionError) as error:
+                _log.info("%s: handshake %d failed: %r", name, tries, error)
                 most = _SHARED_TRIES if route.is_jump or isinstance(stream, Command) else _TRIES
                 is_silent = time.monotonic() - started > self.timeout(route)
                 if is_silent or tries >= most or not stream.is_worth_retrying():

@@ -1,7 +1,9 @@
 """The controller's end of the channel to a node's agent."""
 
 import contextlib
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +17,8 @@ from provision.ssh.errors import UnreachableError
 from provision.ssh.handshake import Connection
 
 Upload = Callable[..., Iterable[bytes]]
+
+_log = logging.getLogger(__name__)
 
 
 class Session:
@@ -42,6 +46,7 @@ class Session:
         self._send(payload())
         # The stub reads through a buffer, so no request may follow until the first heartbeat.
         wire.read_frame(self._channel.recv)
+        _log.info("%s: the agent has started under %s", self.connection.name, python)
 
     def call(
         self,
@@ -52,6 +57,24 @@ class Session:
         **arguments: Any,
     ) -> Any:
         """One round trip. Events flow back while the agent works."""
+        name, started = self.connection.name, time.monotonic()
+        title = f"{request} {arguments['step']}" if "step" in arguments else request
+        _log.info("%s: %s", name, title)
+        try:
+            reply = self._exchange(request, on_event, uploads, arguments)
+        except GpufabError as error:
+            _log.info("%s: %s failed after %.2f s: %s", name, title, time.monotonic() - started, type(error).__name__)
+            raise
+        _log.info("%s: %s took %.2f s", name, title, time.monotonic() - started)
+        return reply
+
+    def _exchange(
+        self,
+        request: str,
+        on_event: Callable[[dict[str, Any]], None],
+        uploads: Mapping[str, Upload] | None,
+        arguments: Mapping[str, Any],
+    ) -> Any:
         self.round_trips += 1
         with self._guarded():
             self._send(wire.message_frame({"request": request, "arguments": arguments}))
@@ -61,7 +84,11 @@ class Session:
             if isinstance(message, bytes):
                 on_event({"data": message})
             elif "event" in message:
-                on_event(message["event"])
+                event = message["event"]
+                if "resource" in event:
+                    status = event.get("status", "repairing")
+                    _log.debug("%s: %s: %s: %s", self.connection.name, event["role"], event["resource"], status)
+                on_event(event)
             elif "need" in message:
                 self._upload((uploads or {})[message["need"]], message["about"])
             elif "error" in message:

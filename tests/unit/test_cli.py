@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from provision.cli.common import FABFILE
-from provision.cli.output import plain
+from provision.cli.output import plain, say_json
 
 both_fronts = pytest.mark.parametrize("front", ["gpufab", "fab"])
 
@@ -132,6 +132,45 @@ def test_verbs_without_ssh_load_no_ssh_library(run, write_inventory, words):
     imports = run("gpufab", words, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "click" in imports
     assert "paramiko" not in imports
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("abfss://data@account.example/set", "abfss://data@account.example/set"),
+        ("git+ssh://git@code.example/repo", "git+ssh://git@code.example/repo"),
+        ("ssh://ann:hunter2@code.example", "ssh://***@code.example"),
+        ("git+https://token@code.example", "git+https://***@code.example"),
+        ("redis://token@cache.example", "redis://***@cache.example"),
+    ],
+)
+def test_only_what_may_be_a_credential_is_masked_in_a_url(capsys, url, shown):
+    say_json(line=url)
+    assert json.loads(capsys.readouterr().out) == {"line": shown}
+    assert plain(url) == shown
+
+
+@both_fronts
+@pytest.mark.parametrize("words", ["-v status", "status -v", "status --verbose --json", "-vv status"])
+def test_verbose_logs_each_connection_without_its_password(run, tmp_path, front, words):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        (tmp_path / "inventory.ini").write_text(
+            f"n1 ansible_host=127.0.0.1 ansible_port={port} ansible_password=hunter2"
+        )
+        (tmp_path / "fabfile.py").write_text(FABFILE)
+        done = run(f"{front} {words}", code=1)
+    assert f"connecting to 127.0.0.1 port {port}" in done.stderr
+    assert "connecting to 127.0.0.1" not in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+@both_fronts
+@pytest.mark.parametrize("words", ["pkill -v name", "pkill -v -- name"])
+def test_run_does_not_take_the_commands_v_for_its_own(run, tmp_path, front, words):
+    (tmp_path / "fabfile.py").write_text(FABFILE)
+    assert "Put the command after --" in run(f"{front} run {words}", code=2).stderr
 
 
 def test_text_from_nodes_cannot_drive_the_terminal():

@@ -1,0 +1,40 @@
+"""Listing Kubernetes jobs when a record cannot be read."""
+
+from unittest.mock import Mock
+
+import pytest
+
+from provision.agent.disk import record_text
+from provision.kubernetes import sighting
+from provision.kubernetes.sighting import JOB_LABEL, OUTCOME, RECORD
+
+FIELDS = {"kind": "job", "launcher": "torchrun", "owner": "ann", "script": "train.py", "image": "train", "pods": 1}
+FIELDS |= {"per_pod": 1, "on_gpus": False, "outputs": ""}
+
+
+def holder(job, annotations=None):
+    metadata = {"name": f"gpufab-{job}", "namespace": "team", "labels": {JOB_LABEL: job}}
+    metadata["creationTimestamp"] = "2026-01-01T00:00:00Z"
+    metadata["annotations"] = {RECORD: record_text({"id": job, **FIELDS}), **(annotations or {})}
+    return {"kind": "ConfigMap", "metadata": metadata}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {RECORD: "{"},
+        {RECORD: "[]"},
+        {RECORD: record_text({"id": "bad"})},
+        {RECORD: record_text({"id": "bad", **FIELDS, "kind": "from-a-later-release"})},
+        {RECORD: record_text({"id": "bad", **FIELDS}, 99)},
+        {OUTCOME: "stopped"},
+        {OUTCOME: record_text({"message": "no state"})},
+    ],
+)
+def test_a_damaged_record_hides_no_other_job_and_is_named_when_asked_for(damage):
+    holders = [holder("bad", damage), holder("good")]
+    client = Mock(scope=list, get=lambda what, *_: holders if what == "configmaps" else [])
+    assert [job.id for job in sighting.look(client)] == ["good"]
+    with pytest.raises(sighting.DamagedRecord) as refusal:
+        sighting.find(client, "bad")
+    assert f"{JOB_LABEL}=bad" in refusal.value.fix
