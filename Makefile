@@ -6,7 +6,7 @@ PYTHON ?= python3
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,$(if $(shell command -v sudo),sudo --preserve-env=CI))
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: test test-all test-lowest test-gpu lint unit demo bench
+.PHONY: test test-all test-lowest test-gpu lint unit unit-controller unit-agent-3.8 simulation demo bench
 
 test: lint unit
 	$(AS_ROOT) $(PYTEST) -p no:cacheprovider tests/lab -m 'not heavy'
@@ -30,8 +30,16 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 unit: .venv/ready .venv-3.8/ready
-	$(PYTEST) -q tests/unit tests/agent tests/sim
+	$(MAKE) --jobs=2 unit-controller unit-agent-3.8 simulation
+
+unit-controller:
+	$(PYTEST) -q tests/unit tests/agent
+
+unit-agent-3.8:
 	.venv-3.8/bin/python -m pytest -q -p no:cacheprovider tests/agent
+
+simulation: .venv/ready
+	$(PYTEST) -q -p no:cacheprovider tests/sim
 
 demo: .venv/ready
 	$(AS_ROOT) sh scripts/demo.sh '$(BIN)' '$(LAUNCHER)' '$(NP)'

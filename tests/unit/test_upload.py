@@ -17,6 +17,7 @@ import yaml
 
 from provision import inventory
 from provision.agent import channel, loader, wire
+from provision.agent.clock import SYSTEM_CLOCK
 from provision.cluster.events import Notice
 from provision.cluster.fleet import Fleet
 from provision.errors import GpufabError, InputError
@@ -56,7 +57,7 @@ class LocalSession(Session):
 
 class LocalRoster(Roster):
     def __init__(self, fleet, emit):
-        self.fleet, self.emit, self.silent = fleet, emit, {}
+        self.fleet, self.emit, self.silent, self.clock = fleet, emit, {}, SYSTEM_CLOCK
 
     def user(self, name):
         return USER.pw_name
