@@ -10,6 +10,7 @@ import stat
 import subprocess
 import tempfile
 import tracemalloc
+import types
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,8 @@ MB = 1_000_000
 
 class LocalSession(Session):
     """A socket to a child process takes the place of the SSH channel."""
+
+    connection = types.SimpleNamespace(name="local")
 
     def __init__(self):
         self.round_trips = 0
