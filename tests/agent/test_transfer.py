@@ -72,7 +72,7 @@ def saved(layers, contents=None, images=1, mode="w", name="{index}/layer.tar", a
 def publish(data, compress=False):
     target, chunks = Registry(), (data[at : at + 70_000] for at in range(0, len(data), 70_000))
     try:
-        return target, archive.publish(chunks, target, "amd64", compress, print)
+        return target, archive.publish(chunks, target, "amd64", 1 if compress else 0, print)
     finally:
         assert next(chunks, None) is None  # or the channel would be out of step
 

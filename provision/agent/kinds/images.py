@@ -143,6 +143,36 @@ def _getting(source: Mapping[str, Any]) -> str:
     return f"{_VERBS[source['form']]} {source['title']}"
 
 
+def _upload(
+    machine: Machine, chunks: Iterator[bytes], address: str, name: str, gzip_level: int
+) -> archive.Published | None:
+    """None for an archive that the uploader does not understand."""
+    from ..transfer import archive
+
+    target = registry.Repository(address, name, _SYNC_PATIENCE)
+    try:
+        return archive.publish(chunks, target, machine.facts["architecture"], gzip_level, machine.say)
+    except archive.Unsuitable:
+        return None
+
+
+def _push_from_docker(
+    machine: Machine, image: str, address: str, name: str, gzip_level: int | None
+) -> archive.Published | None:
+    """Through the uploader, if there is a `gzip_level` and that works. Returns None if it took `docker push`.
+
+    That is the last resort: from 29.7 on, it gives the registry only 30 s to sync a layer to disk.
+    """
+    if gzip_level is not None:
+        published = _upload(machine, docker.saved(image, machine.link.gone), address, name, gzip_level)
+        if published:
+            return published
+    target = f"{address}/{name}:latest"
+    process.run(["docker", "tag", image, target]).must("docker tag")
+    registry.push(target, machine.say, machine.link.gone)
+    return None
+
+
 @dataclass(frozen=True)
 class PublishedImage(Resource):
     """An image in the registry, with a record of its digest. A new `refresh` value fetches or builds it again.
@@ -189,8 +219,11 @@ class PublishedImage(Resource):
         if not about:
             if afresh or local.read(machine):
                 local.repair(machine, afresh)
-            self._push_from_docker(machine, local.tag)
+            level = None if self.source["form"] == "archive" else self._gzip_level(machine)
+            published = _push_from_docker(machine, local.tag, self.registry, self.name, level)
             about = {"size": docker.image(local.tag)["Size"]}
+            if published:
+                about["gzip_level"] = published.gzip_level
         # Only the registry's word counts: a push can change the digest, and Docker's two stores differ on ids.
         digest = registry.digest(self.registry, self.name, "latest")
         if digest is None:
@@ -209,27 +242,17 @@ class PublishedImage(Resource):
         """For the record. Empty if the image must go by way of Docker."""
         if self.source["form"] != "archive" or self.source.get("only_for_docker"):
             return {}
-        published = self._upload(machine, machine.link.download(self.source["fingerprint"]))
-        return {"size": published.size, "names": [tag, *published.names]} if published else {}
+        chunks = machine.link.download(self.source["fingerprint"])
+        published = _upload(machine, chunks, self.registry, self.name, self._gzip_level(machine))
+        if not published:
+            return {}
+        return {"size": published.size, "names": [tag, *published.names], "gzip_level": published.gzip_level}
 
-    def _push_from_docker(self, machine: Machine, tag: str) -> None:
-        """`docker push` is the last resort: from 29.7 on, it gives the registry only 30 s to sync a layer to disk."""
-        is_uploaded = self.source["form"] != "archive" and self._upload(machine, docker.saved(tag, machine.link.gone))
-        if not is_uploaded:
-            target = f"{self.registry}/{self.name}:latest"
-            process.run(["docker", "tag", tag, target]).must("docker tag")
-            registry.push(target, machine.say, machine.link.gone)
-
-    def _upload(self, machine: Machine, chunks: Iterator[bytes]) -> archive.Published | None:
-        """None for an archive that the uploader does not understand."""
+    def _gzip_level(self, machine: Machine) -> int:
         from ..transfer import archive
 
         compress = self.compression == "gzip" or (self.compression == "auto" and not self._has_fast_link(machine))
-        target = registry.Repository(self.registry, self.name, _SYNC_PATIENCE)
-        try:
-            return archive.publish(chunks, target, machine.facts["architecture"], compress, machine.say)
-        except archive.Unsuitable:
-            return None
+        return archive.affordable_gzip_level() if compress else 0
 
     def _has_fast_link(self, machine: Machine) -> bool:
         with contextlib.suppress(OSError, KeyError, ValueError):
@@ -324,5 +347,6 @@ class RefilledImage(Resource):
             reference = f"{repository}@{registry.digest(self.registry, self.name, 'latest')}"
             disk.write(self.writes()[0], disk.record_text({**self._parsed(), "reference": reference}))
         else:
-            process.run(["docker", "tag", self._parsed()["reference"], f"{repository}:latest"]).must("docker tag")
-            registry.push(f"{repository}:latest", machine.say, machine.link.gone)
+            # Packed as it was the first time, it keeps its digest, by which stopped jobs know it.
+            record = self._parsed()
+            _push_from_docker(machine, record["reference"], self.registry, self.name, record.get("gzip_level"))

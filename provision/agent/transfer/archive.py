@@ -34,6 +34,7 @@ class Unsuitable(Exception):
 class Published(NamedTuple):
     names: list[str]  # that the archive gives the image
     size: int
+    gzip_level: int
 
 
 class _Layer(NamedTuple):
@@ -70,15 +71,19 @@ class _Unzipped(gzip.GzipFile):
             raise Unsuitable from error
 
 
+def affordable_gzip_level() -> int:
+    return 6 if (os.cpu_count() or 1) >= 8 else 1
+
+
 def publish(
-    chunks: Iterator[bytes], target: Repository, architecture: str, compress: bool, say: Callable[[str], None]
+    chunks: Iterator[bytes], target: Repository, architecture: str, gzip_level: int, say: Callable[[str], None]
 ) -> Published:
-    """As `latest`. `chunks` is read to its end, whatever happens."""
+    """As `latest`. A `gzip_level` of 0 leaves layers as they are. `chunks` is read to its end, whatever happens."""
     try:
         raw = io.BufferedReader(_Chunks(chunks))
         plain = _Unzipped(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
         with tarfile.open(fileobj=plain, mode="r|", bufsize=1 << 18) as archive:
-            return _publish(archive, target, architecture, compress, say)
+            return _publish(archive, target, architecture, gzip_level, say)
     except (tarfile.TarError, KeyError, TypeError, ValueError) as error:
         raise Unsuitable from error
     finally:
@@ -86,7 +91,7 @@ def publish(
 
 
 def _publish(
-    archive: tarfile.TarFile, target: Repository, architecture: str, compress: bool, say: Callable[[str], None]
+    archive: tarfile.TarFile, target: Repository, architecture: str, gzip_level: int, say: Callable[[str], None]
 ) -> Published:
     # The list of layers may come last, so every large file is taken for one.
     small: dict[str, bytes] = {}
@@ -102,7 +107,7 @@ def _publish(
                 small[name] = file.read()
             else:
                 say(f"pushing a layer of {member.size / 1e6:.0f} MB")
-                layers[name] = _push(file, member.size, target, compress)
+                layers[name] = _push(file, member.size, target, gzip_level)
 
     def resolved(name: str) -> str:
         return links.get(posixpath.normpath(name), posixpath.normpath(name))
@@ -114,7 +119,7 @@ def _publish(
     if described["architecture"] != architecture:  # the list names one platform, and the archive may hold more
         raise ValueError("it is for another processor")
     for name in set(names) - layers.keys():
-        layers[name] = _push(io.BytesIO(small[name]), len(small[name]), target, compress)
+        layers[name] = _push(io.BytesIO(small[name]), len(small[name]), target, gzip_level)
     contents = described["rootfs"]["diff_ids"]
     if len(contents) != len(names) or not all(layers[name].is_whole(name, one) for name, one in zip(names, contents)):
         raise ValueError("the layers are not those that the configuration names")
@@ -126,14 +131,14 @@ def _publish(
     }
     target.put_manifest("latest", manifest)
     tags = [tag for entry in entries for tag in entry.get("RepoTags") or ()]
-    return Published(tags, sum(layers[name].size for name in names))
+    return Published(tags, sum(layers[name].size for name in names), gzip_level)
 
 
-def _push(file: IO[bytes], size: int, target: Repository, compress: bool) -> _Layer:
+def _push(file: IO[bytes], size: int, target: Repository, gzip_level: int) -> _Layer:
     first = file.read(_BLOCK)
     blocks = itertools.chain([first], iter(lambda: file.read(_BLOCK), b""))
     packing = next((suffix for start, suffix in _PACKINGS.items() if first.startswith(start)), "")
-    if packing or not compress:
+    if packing or not gzip_level:
         stored = target.upload(blocks)
         content = "" if packing else stored["digest"]
     else:
@@ -143,15 +148,14 @@ def _push(file: IO[bytes], size: int, target: Repository, compress: bool) -> _La
             plain.update(block)
             return block
 
-        stored = target.upload(_compressed(map(hashed, blocks)))
+        stored = target.upload(_compressed(map(hashed, blocks), gzip_level))
         content = f"sha256:{plain.hexdigest()}"
     return _Layer({"mediaType": f"{_OCI}.layer.v1.tar{packing}", **stored}, content, size)
 
 
-def _compressed(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def _compressed(blocks: Iterable[bytes], level: int) -> Iterator[bytes]:
     """Gzip files in a row are one gzip file. A layer always gives the same bytes, so no node fetches it twice."""
     cores = min(os.cpu_count() or 1, 16)
-    level = 6 if cores >= 8 else 1
     pending: collections.deque[concurrent.futures.Future[bytes]] = collections.deque()
     with concurrent.futures.ThreadPoolExecutor(cores) as pool:
         for block in blocks:
