@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,11 +44,15 @@ class Invocation:
         return shlex.join([self.program, *flags, *words, *cluster])
 
 
+def count_after_dashes(args: Sequence[str]) -> int:
+    return len(args) - args.index("--") - 1 if "--" in args else 0
+
+
 class ArgumentsAfterDashes(click.Command):
     """Without this, `train mine.py` would run some other script, with mine.py as its argument."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        after = len(args) - args.index("--") - 1 if "--" in args else 0
+        after = count_after_dashes(args)
         rest = super().parse_args(ctx, args)
         words = next(ctx.params[str(one.name)] for one in self.params if isinstance(one, click.Argument))
         if len(words) > after:

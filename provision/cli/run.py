@@ -1,15 +1,14 @@
 """`run`."""
 
 import contextlib
-import re
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from provision.cli import output
-from provision.cli.common import Invocation, connects, json_option, limit_option
+from provision.cli import output, verbose
+from provision.cli.common import Invocation, connects, count_after_dashes, json_option, limit_option
 from provision.cli.ranges import fold
 
 if TYPE_CHECKING:
@@ -18,14 +17,13 @@ if TYPE_CHECKING:
 
 class _Run(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        own = args[: args.index("--")] if "--" in args else list(args)
-        after_dashes = max(len(args) - len(own) - 1, 0)
+        after_dashes, verbosity = count_after_dashes(args), verbose.count(ctx)
         try:
             rest = super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             ctx.fail(f"{error.option_name} is not a flag of run. A command that has flags goes after --.")
         # Or `run pkill -v NAME` would lose its -v, and do the opposite.
-        if len(ctx.params["words"]) > after_dashes and any(re.fullmatch(r"-b*v[bv]*|--verbose", word) for word in own):
+        if len(ctx.params["words"]) > after_dashes and verbose.count(ctx) > verbosity:
             ctx.fail("-v could be a flag of run or of the command. Put the command after --.")
         return rest
 

@@ -23,9 +23,14 @@ _HANDLER = _Handler()
 _HANDLER.setFormatter(logging.Formatter("%(asctime)s.%(msecs)03d %(name)s: %(message)s", "%H:%M:%S"))
 
 
-def _configure(context: click.Context, _: click.Parameter, count: int) -> None:
+def count(context: click.Context) -> int:
+    """How many -v flags have been parsed so far."""
+    return int(context.meta.get(_COUNT, 0))
+
+
+def _configure(context: click.Context, _: click.Parameter, given: int) -> None:
     """The flag may be given both before and after the verb."""
-    total = context.meta[_COUNT] = context.meta.get(_COUNT, 0) + count
+    total = context.meta[_COUNT] = count(context) + given
     levels = {"provision": logging.INFO} if total == 1 else {"provision": logging.DEBUG, "paramiko": logging.DEBUG}
     for name in ("provision", "paramiko"):
         logger = logging.getLogger(name)

@@ -167,7 +167,7 @@ def test_verbose_logs_each_connection_without_its_password(run, tmp_path, front,
 
 
 @both_fronts
-@pytest.mark.parametrize("words", ["pkill -v name", "pkill -v -- name"])
+@pytest.mark.parametrize("words", ["pkill -v name", "pkill -v -- name", "pkill -vu root name"])
 def test_run_does_not_take_the_commands_v_for_its_own(run, tmp_path, front, words):
     (tmp_path / "fabfile.py").write_text(FABFILE)
     assert "Put the command after --" in run(f"{front} run {words}", code=2).stderr
