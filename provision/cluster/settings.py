@@ -44,11 +44,16 @@ def shipped_defaults() -> dict[str, Any]:
     return {name: value for folder in folders for name, value in read_defaults(folder).items()}
 
 
+def role_folders(directory: Path) -> dict[str, Path]:
+    """Ansible's roles may lie in the same directory. Only those with an __init__.py are gpufab's."""
+    return {path.parent.name: path.parent for path in sorted(directory.glob("*/__init__.py"))}
+
+
 def project_defaults(inventory_folder: Path) -> dict[str, Any]:
     """With those of the user's own roles, which may replace a built-in role's."""
     defaults = shipped_defaults()
-    for path in sorted(inventory_folder.glob("roles/*/__init__.py")):
-        defaults |= read_defaults(path.parent)
+    for folder in role_folders(inventory_folder / "roles").values():
+        defaults |= read_defaults(folder)
     return defaults
 
 

@@ -70,14 +70,13 @@ class Builder:
 @contextlib.contextmanager
 def engage(library: Library, own: Fleet, access: Access, host: str, emit: Emit) -> Iterator[Builder]:
     """`host` is a name in the inventory, or an address."""
+    defaults = project_defaults(own.inventory.path.parent)
     if host in own.settings:
         alone = dataclasses.replace(own.inventory, hosts=tuple(one for one in own.inventory.hosts if one.name == host))
-        defaults = project_defaults(own.inventory.path.parent)
     else:
         alone = _inventory_of(host, own.inventory.path)
         defaults = {
-            name: own.first.value(name) if name.startswith(_INHERITED) else value
-            for name, value in project_defaults(own.inventory.path.parent).items()
+            name: own.first.value(name) if name.startswith(_INHERITED) else value for name, value in defaults.items()
         }
     with Fleet(alone, defaults) as fleet:
         fleet.warnings.clear()

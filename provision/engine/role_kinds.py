@@ -12,7 +12,7 @@ from provision.agent import kinds
 from provision.agent.role_code import ROLE_NAMES
 from provision.errors import InputError
 
-MODULE = "node"
+_MODULE = "node"
 
 
 @functools.cache
@@ -21,9 +21,9 @@ def code_of(kind: type) -> dict[str, str] | None:
     if kind.__module__.startswith(f"{kinds.__name__}."):
         return None
     path = Path(inspect.getfile(kind))
-    if path.stem != MODULE or kind.__qualname__ != kind.__name__:
-        cause = f"{path}: the resource kind {kind.__name__} is not at the top level of a role's {MODULE}.py"
-        raise InputError(cause, f"Move it there. Nodes are sent {MODULE}.py alone.")
+    if path.stem != _MODULE or kind.__qualname__ != kind.__name__:
+        cause = f"{path}: the resource kind {kind.__name__} is not at the top level of a role's {_MODULE}.py"
+        raise InputError(cause, f"Move it there. Nodes are sent {_MODULE}.py alone.")
     if not dataclasses.is_dataclass(kind):
         raise InputError(f"{path}: the resource kind {kind.__name__} is not a dataclass", "Add @dataclass above it.")
     text = inspect.getsource(sys.modules[kind.__module__])

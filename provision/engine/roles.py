@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from provision import shipped
-from provision.engine import role_kinds
+from provision.cluster.settings import role_folders
 from provision.engine.phases import Barrier, Phase, order
 from provision.errors import GpufabError, InputError
 
@@ -90,8 +90,8 @@ def _is_well_formed(phase: object) -> bool:
 
 class Library:
     def __init__(self, inventory_folder: Path) -> None:
-        self._built_in = _role_folders(shipped.ROLES)
-        self._folders = self._built_in | _role_folders(inventory_folder / "roles")
+        self._built_in = role_folders(shipped.ROLES)
+        self._folders = self._built_in | role_folders(inventory_folder / "roles")
         self._loaded: dict[Path, Role] = {}
 
     def load(self, name: str, origin: str) -> Role:
@@ -129,16 +129,10 @@ class Library:
         return self._loaded[folder]
 
 
-def _role_folders(directory: Path) -> dict[str, Path]:
-    """Ansible's roles may lie in the same directory. Only those with an __init__.py are gpufab's."""
-    return {path.parent.name: path.parent for path in sorted(directory.glob("*/__init__.py"))}
-
-
 def _import_package(folder: Path, module_name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(module_name, folder / "__init__.py")
     assert spec
     assert spec.loader
-    sys.modules.pop(f"{module_name}.{role_kinds.MODULE}", None)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     with blamed(folder):
         spec.loader.exec_module(module)

@@ -10,6 +10,8 @@ JOB_LABEL = "gpufab/job"  # on the workload, its pods and its record
 PART_LABEL = "gpufab/part-of"  # on what else belongs to it
 PASSING_LABEL = "gpufab/until-end-of"  # on its code and secrets, which go when it has ended
 RECORD, OUTCOME = "gpufab/record", "gpufab/outcome"  # annotations of the ConfigMap that has the job's name
+# The fields of a Job that every release has put in its record. One that lacks any of them is damaged.
+RECORD_FIELDS = ("id", "kind", "launcher", "owner", "script", "image", "pods", "per_pod", "on_gpus", "outputs")
 CODE = "/workspace"
 
 

@@ -9,7 +9,7 @@ import yaml
 from provision.agent.disk import record_text
 from provision.cluster.kubernetes import nfs_volume
 from provision.kubernetes import template
-from provision.kubernetes.job import JOB_LABEL, PART_LABEL, PASSING_LABEL, RECORD, Job
+from provision.kubernetes.job import JOB_LABEL, PART_LABEL, PASSING_LABEL, RECORD, RECORD_FIELDS, Job
 from provision.kubernetes.kinds import KINDS
 from provision.kubernetes.review import review
 from provision.kubernetes.template import CHUNK, Object, present
@@ -48,8 +48,7 @@ def _passing(job: Job, kind: str, name: str, **content: Any) -> Object:
 
 def _record(job: Job) -> Object:
     """The programs that start the ranks, and what `jobs` shows."""
-    names = ("id", "kind", "launcher", "owner", "script", "image", "pods", "per_pod", "on_gpus", "outputs")
-    record = {name: getattr(job, name) for name in names}
+    record = {name: getattr(job, name) for name in RECORD_FIELDS}
     record |= {"grace": job.grace, "outputs_last": bool(job.lasting_folders)}
     record |= {"wait": job.request.wait, "start_timeout": job.options.start_timeout}
     found = part("ConfigMap", job.name, job.id, job.namespace, immutable=True, data=dict(job.kit))

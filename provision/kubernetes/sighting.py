@@ -12,7 +12,7 @@ from provision.agent.errors import Failure
 from provision.agent.jobs.verdict import how_it_exited
 from provision.errors import GpufabError, InputError
 from provision.kubernetes.client import Client
-from provision.kubernetes.job import JOB_LABEL, OUTCOME, RECORD
+from provision.kubernetes.job import JOB_LABEL, OUTCOME, RECORD, RECORD_FIELDS
 from provision.kubernetes.kinds import KINDS
 from provision.kubernetes.template import Object
 
@@ -29,9 +29,6 @@ def seconds(stamp: str | None) -> float:
 
 def conditions(thing: Object) -> dict[str, Object]:
     return {one["type"]: one for one in (thing.get("status") or {}).get("conditions") or ()}
-
-
-_REQUIRED_KEYS = {"id", "kind", "launcher", "owner", "script", "image", "pods", "per_pod", "on_gpus", "outputs"}
 
 
 class Outcome(NamedTuple):
@@ -233,7 +230,7 @@ def _is_readable(holder: Object) -> bool:
             return False
     except DamagedRecord:
         return False
-    return record.keys() >= _REQUIRED_KEYS and str(record["kind"]) in KINDS
+    return record.keys() >= set(RECORD_FIELDS) and str(record["kind"]) in KINDS
 
 
 def _assemble(things: Sequence[Object]) -> list[Sighting]:

@@ -1,6 +1,7 @@
 """Roles that users write: their phases, resource kinds, defaults and mistakes."""
 
 import json
+import sys
 import textwrap
 
 import pytest
@@ -28,7 +29,9 @@ def add_role(tmp_path, make_fleet):
             (folder / file.replace("_", ".")).write_text(textwrap.dedent(text))
         return Library(tmp_path)
 
-    return add_role
+    yield add_role
+    for name in [name for name in sys.modules if name.startswith("gpufab_role_own_")]:
+        del sys.modules[name]  # the next test's role has the same name, and other files
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import traceback
 from concurrent.futures import Future
 from typing import Any, Callable, Mapping, NoReturn, Sequence, TypeVar
@@ -14,7 +13,7 @@ from ..errors import Failure
 from . import environments, hook, inquiry, staging, store, units
 from .admission import Admission, NoQuorum, QueuedBehind
 from .attempt import Supervision
-from .crew import Crew, Silent, Superseded, ssh_peer
+from .crew import Crew, Silent, Superseded, over_ssh
 from .local_node import THIS_NODE, LocalNode
 from .outputs.locate import NodeFailure
 from .outputs.manager import OutputManager
@@ -123,9 +122,8 @@ class Coordinator:
                     # Of two jobs that claim at once with one output, at least one now sees the other.
                     self._outputs.locate(self._crew.ask, is_restart=bool(patience))
                     return plans
-                self._clock.sleep(
-                    self._clock.random.uniform(0.05, 0.5)
-                )  # another job got in first; do not collide again
+                # Another job got in first. A random pause avoids a second collision.
+                self._clock.sleep(self._clock.random.uniform(0.05, 0.5))
             except Shortage as shortage:
                 if isinstance(shortage, OutputShortage):
                     admission.stand_aside()
@@ -345,7 +343,7 @@ def read_brief(job: str, node: LocalNode) -> dict[str, Any]:
 def coordinate(job: str) -> None:
     if brief := read_brief(job, THIS_NODE):
         record = Record.parse(store.record(job))
-        crew = Crew(record.lead, functools.partial(ssh_peer, record.spec, record.lead), THIS_NODE.clock)
+        crew = over_ssh(record.spec, record.lead)
         Coordinator(record, brief, THIS_NODE, crew, OutputManager(record)).run()
 
 

@@ -12,7 +12,7 @@ import time
 from typing import Any, Callable, Iterable, Mapping
 
 from .. import channel, wire
-from ..clock import Clock
+from ..clock import SYSTEM_CLOCK, Clock
 from ..errors import Failure
 from . import store
 from .inquiry import Answers
@@ -113,12 +113,6 @@ class Peer:
                 return message["reply"]
 
 
-def ssh_peer(spec: Spec, here: str, name: str) -> Peer:
-    """How the node `here` reaches the agent on the node `name`."""
-    argv = channel.to_here() if name == here else channel.to_node(name, spec.hosts[name].python)
-    return Peer(argv, spec.id, max(spec.lease_seconds / 4, 10))
-
-
 class Crew:
     def __init__(self, here: str, connect: Callable[[str], Peer], clock: Clock) -> None:
         self._connect = connect
@@ -199,3 +193,13 @@ class Crew:
                 raise result
         errors = {name: results[name] for name in names if isinstance(results[name], Failure)}
         return {name: results[name] for name in names if name not in errors}, errors
+
+
+def over_ssh(spec: Spec, here: str) -> Crew:
+    """The channels from the node `here` to the job's nodes."""
+
+    def connect(name: str) -> Peer:
+        argv = channel.to_here() if name == here else channel.to_node(name, spec.hosts[name].python)
+        return Peer(argv, spec.id, max(spec.lease_seconds / 4, 10))
+
+    return Crew(here, connect, SYSTEM_CLOCK)

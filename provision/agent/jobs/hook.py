@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pwd
 import shutil
@@ -12,10 +11,9 @@ import tempfile
 from typing import Mapping
 
 from .. import paths
-from ..clock import SYSTEM_CLOCK
 from ..sources import network
 from . import masking, store, users
-from .crew import Crew, ssh_peer
+from .crew import over_ssh
 from .record import Outcome, Record
 
 _PATIENCE = 60
@@ -60,8 +58,7 @@ def run(record: Record, node: str, outcome: Outcome, secrets: Mapping[str, str])
 def announce_loss(job: str, node: str, secrets: Mapping[str, str]) -> None:
     """For a worker whose lease ran out: if it is the coordinator that has gone, nobody else will say so."""
     record = Record.parse(store.record(job))
-    crew = Crew(node, functools.partial(ssh_peer, record.spec, node), SYSTEM_CLOCK)
-    seen, _ = crew.ask(record.nodes, "sightings", lambda _: {"text": job})
+    seen, _ = over_ssh(record.spec, node).ask(record.nodes, "sightings", lambda _: {"text": job})
     sightings = [reply[job] for reply in seen.values() if job in reply]
     is_cut_off = 2 * sum(name in seen for name in record.witnesses) < len(record.witnesses)
     has_moved_on = any(one["leading"] or Record.parse(one["record"]).version > record.version for one in sightings)
