@@ -46,6 +46,7 @@ PARTS = {
     "soak": ("lab/test_soak.py",),
     "frameworks": ("lab/chain/test_frameworks.py", "lab/chain/test_ordinary_project.py", "lab/test_launchers.py"),
     "power-cuts": ("lab/chain/test_power_cuts.py",),
+    "maintenance": ("lab/maintenance",),
     "faults": ("lab/test_faults.py",),
     "nodes": (
         "lab/test_lab.py",

@@ -16,6 +16,7 @@ from provision.cli.bundle import bundle
 from provision.cli.burn_in import burn_in
 from provision.cli.cache import cache
 from provision.cli.common import Invocation, inventory_option, json_option
+from provision.cli.completion import add_completers, completion
 from provision.cli.doctor import doctor
 from provision.cli.drain import drain
 from provision.cli.explain import explain
@@ -24,6 +25,7 @@ from provision.cli.inventory import init, inventory
 from provision.cli.jobs import jobs, logs, stop
 from provision.cli.kubeconfig import kubeconfig
 from provision.cli.lab import lab
+from provision.cli.maintenance import reboot, upgrade
 from provision.cli.membership import remove, reset, trust
 from provision.cli.notify import notify
 from provision.cli.release import release
@@ -69,12 +71,15 @@ _OPEN_FILES = 10_240  # the most that macOS grants
         cache,
         bundle,
         drain,
+        upgrade,
+        reboot,
         release,
         notify,
         trust,
         remove,
         reset,
         lab,
+        completion,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -86,6 +91,7 @@ def gpufab() -> None:
 
 
 verbose.add_option(gpufab)
+add_completers(gpufab)
 
 
 def _allow_many_connections() -> None:

@@ -1,6 +1,7 @@
 """`run`."""
 
 import contextlib
+import dataclasses
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,7 @@ class _Run(click.Command):
         except click.NoSuchOption as error:
             ctx.fail(f"{error.option_name} is not a flag of run. A command that has flags goes after --.")
         # Otherwise `run pkill -v NAME` would lose its -v, and do the opposite.
-        if len(ctx.params["words"]) > after_dashes and verbose.count(ctx) > verbosity:
+        if len(ctx.params["words"] or ()) > after_dashes and verbose.count(ctx) > verbosity:
             ctx.fail("-v could be a flag of run or of the command. Put the command after --.")
         return rest
 
@@ -36,14 +37,24 @@ class _Run(click.Command):
     "--timeout",
     metavar="SECONDS",
     type=click.IntRange(1, 7 * 86400),
-    default=60,
-    show_default=True,
-    help="Kill the command after this long.",
+    help="Kill the command after this long. Default: 60, or later if a package manager is running.",
 )
+@click.option(
+    "--serial", metavar="N", type=click.IntRange(1), help="Run on N nodes at a time, and stop if it fails on one."
+)
+@click.option("--stream", is_flag=True, help="Show each line as it comes, after its node's name.")
 @json_option
 @click.argument("words", metavar="-- COMMAND", nargs=-1)
 @connects
-def run_everywhere(invocation: Invocation, limit: str | None, as_root: bool, timeout: int, words: Sequence[str]) -> int:
+def run_everywhere(
+    invocation: Invocation,
+    limit: str | None,
+    as_root: bool,
+    timeout: int | None,
+    serial: int | None,
+    stream: bool,
+    words: Sequence[str],
+) -> int:
     """Run COMMAND on all nodes at once, and show equal outputs once.
 
     A single word is a shell line, which may use pipes and variables. Several words are a program and its arguments.
@@ -55,10 +66,18 @@ def run_everywhere(invocation: Invocation, limit: str | None, as_root: bool, tim
     answers: dict[str, Answer] = {}
 
     def on_answer(answer: "Answer") -> None:
-        answers[answer.nodes[0]] = answer
+        is_shown = stream and not invocation.as_json
+        answers[answer.nodes[0]] = dataclasses.replace(answer, output="", digest="") if is_shown else answer
         if invocation.as_json:
             with contextlib.suppress(BrokenPipeError):
                 output.say_json(event="ran", node=answer.nodes[0], **_fields(answer))
+
+    def on_line(node: str, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            if invocation.as_json:
+                output.say_json(event="line", node=node, text=line)
+            else:
+                output.say(f"{click.style(f'[{node}]', 'cyan')} {output.plain(line)}")
 
     with Fleet(invocation.inventory()) as fleet:
         names = [host.name for host in fleet.inventory.select(limit)]
@@ -72,11 +91,14 @@ def run_everywhere(invocation: Invocation, limit: str | None, as_root: bool, tim
             output.warn(f"{cause}, so the command does not run there. Delete removed hosts from the inventory.")
         command = words[0] if len(words) == 1 else shlex.join(words)
         try:
-            run_on(fleet, invocation.access, names, command, as_root, timeout, on_answer)
+            show_line = on_line if stream else None
+            run_on(
+                fleet, invocation.access, names, command, as_root, timeout, on_answer, serial=serial, on_line=show_line
+            )
         except KeyboardInterrupt:
-            _show(group_answers(names, dict(answers)), invocation.as_json)
+            _show(group_answers(names, dict(answers)), invocation.as_json, stream)
             raise
-    _show(group_answers(names, answers), invocation.as_json)
+    _show(group_answers(names, answers), invocation.as_json, stream)
     return int(any(answer.exit_code != 0 for answer in answers.values()))
 
 
@@ -84,20 +106,20 @@ def _fields(answer: "Answer") -> dict[str, Any]:
     return {"exit_code": answer.exit_code, "output": answer.output, "error": answer.error, "fix": answer.fix}
 
 
-def _show(groups: Sequence["Answer"], as_json: bool) -> None:
+def _show(groups: Sequence["Answer"], as_json: bool, was_streamed: bool) -> None:
     with contextlib.suppress(BrokenPipeError):
         if as_json:
             output.say_json(event="run", groups=[{"nodes": group.nodes, **_fields(group)} for group in groups])
             return
         for group in groups:
-            _show_group(group)
+            _show_group(group, was_streamed)
 
 
-def _show_group(group: "Answer") -> None:
+def _show_group(group: "Answer", was_streamed: bool) -> None:
     nodes = fold(group.nodes)
     if len(group.nodes) > 1:
         nodes += f" ({len(group.nodes)} nodes)"
-    heading = output.plain(f"{nodes}: {_status(group)}".rstrip())
+    heading = output.plain(f"{nodes}: {_status(group, was_streamed)}".rstrip())
     output.say(click.style(heading, "green" if group.exit_code == 0 else "red", bold=True))
     # The text is indented, so that a node's output cannot be mistaken for another node's heading.
     if group.output:
@@ -106,9 +128,9 @@ def _show_group(group: "Answer") -> None:
         output.say(output.indent(f"Next: {group.fix}".replace("\r", "\n")))
 
 
-def _status(group: "Answer") -> str:
+def _status(group: "Answer", was_streamed: bool) -> str:
     if group.error:
         return group.error
-    if group.exit_code:
+    if group.exit_code or was_streamed:
         return f"exit {group.exit_code}"
     return "" if group.output else "no output"

@@ -26,7 +26,10 @@ _REBOOT_POLL_SECONDS = 1
 
 
 class RunContext:
-    """Only `selected` nodes are locked, changed and counted. `python_for` builds a Python installer for a node."""
+    """Only `selected` nodes are changed and counted, and unless it `locks_all`, only they are locked.
+
+    `python_for` builds a Python installer for a node.
+    """
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class RunContext:
         *,
         check: bool = False,
         force: bool = False,
+        locks_all: bool = False,
         python_for: Callable[[str, Mapping[str, str]], Iterable[bytes]] | None = None,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
@@ -48,6 +52,7 @@ class RunContext:
         self.connector = fleet.connector(access, save_pins=not check)
         self._check = check
         self._force = force
+        self._locks_all = locks_all
         self._python_for = python_for
         self._started = self.clock.monotonic()
         self._earlier_round_trips: dict[str, int] = {}  # of the session that a reboot ended
@@ -113,7 +118,7 @@ class RunContext:
 
     def _begin(self, name: str, files: Sequence[str]) -> NodeState:
         """Raise Deferred if another run has locked the node."""
-        will_change = name in self.totals and not self._check
+        will_change = (name in self.totals or self._locks_all) and not self._check
         self.emit(Progress(name, "connecting"))
         try:
             session = self.fleet.open(self.connector, name)
@@ -126,7 +131,7 @@ class RunContext:
         run_options: RunSettings = {
             "check": self._check,
             "force": self._force,
-            "operator": _operator() if will_change else "",
+            "operator": operator() if will_change else "",
             "confirm_seconds": self._seconds_to_confirm(name),
         }
 
@@ -162,11 +167,17 @@ class RunContext:
                 )
             self.emit(Progress(name, "rebooting", reason.partition("\n")[0]))
             self.clock.sleep(_REBOOT_POLL_SECONDS)
+        return self.reconnect(name, files)
+
+    def reconnect(self, name: str, files: Sequence[str] = ()) -> NodeState:
+        """Replace the node's session, and lock the node again."""
+        if old := self.fleet.sessions.get(name):
+            old.close()
         try:
             return self._begin(name, files)
         except Deferred as lock:
             raise GpufabError(
-                f"after its reboot, the node was locked by {lock.cause}", "Run again when that run has ended."
+                f"while it was disconnected, the node was locked by {lock.cause}", "Run again when that run has ended."
             ) from None
 
     def _not_back_reason(self, name: str, old_boot: str) -> str:
@@ -255,7 +266,7 @@ def _as_result(node: str, event: ResourceResult) -> Result:
     )
 
 
-def _operator() -> str:
+def operator() -> str:
     try:
         return f"{getpass.getuser()}@{socket.gethostname()}"
     except (OSError, KeyError):  # a uid without a name, as in some containers

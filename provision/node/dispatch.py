@@ -60,6 +60,7 @@ class Handlers:
             "Interactive": self._interactive,
             "Notifications": self._notifications,
             "Health": self._health,
+            "Maintenance": self._maintenance,
             "Doctor": self._doctor,
             "Telemetry": self._telemetry,
             "Kubernetes": self._kubernetes,
@@ -125,6 +126,11 @@ class Handlers:
         from provision.node.health.requests import Requests
 
         return Requests()
+
+    def _maintenance(self) -> object:
+        from provision.node.maintenance.requests import Requests
+
+        return Requests(self._link)
 
     def _doctor(self) -> object:
         from provision.node.health.examination import DoctorRequests

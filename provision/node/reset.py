@@ -244,6 +244,7 @@ def forget(machine: Machine) -> None:
     created = sorted(set(created).difference(storage.not_local(created, state)))
     for path in (guard.BOOT_LINK, guard.BOOT_UNIT, units.BOOT_LINK, units.BOOT_UNIT, claims.DRAIN, tickets.QUEUE):
         disk.remove(path)
+    disk.remove(paths.MAINTENANCE_RECORD)
     deferrals.save([])
     if os.path.isdir(timer.RUNTIME):  # a run that began before its timer was stopped would write there again
         process.run(["systemctl", "stop", timer.SERVICE_UNIT, timer.TEST_UNIT])

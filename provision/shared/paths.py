@@ -5,6 +5,7 @@ STATE = "/var/lib/gpufab"
 CACHE = "/var/cache/gpufab"
 RUNTIME = "/run/gpufab"
 LOG = "/var/log/gpufab.log"
+UPGRADE_LOG = "/var/log/gpufab-upgrade.log"
 DOCKER_SETTINGS = "/etc/docker/daemon.json"
 
 REMOVED_RECORD = f"{CONFIG}/removed.json"
@@ -16,6 +17,7 @@ SOURCES_ENV = f"{CONFIG}/sources.env"  # the same, for Docker and the workspace
 DOCKER_LOGIN = f"{CONFIG}/docker"  # a `docker --config` directory that holds the registry's credential
 PUBLISHED_IMAGES = f"{STATE}/published"  # on the registry's node: what the registry holds
 NODE_IMAGES = f"{STATE}/images"  # on every node: what it has pulled
+MAINTENANCE_RECORD = f"{STATE}/maintenance.json"  # while an upgrade or a reboot is unfinished
 JOBS = f"{STATE}/jobs"
 RUNNING_JOBS = f"{RUNTIME}/jobs"  # a tmpfs: claims, keys and secrets, gone when the job ends
 COORDINATED_JOBS = f"{RUNTIME}/coordinators"

@@ -1,5 +1,6 @@
 """Listing jobs, and draining nodes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from provision.jobs.ssh.client import JobClient, identify
@@ -7,11 +8,15 @@ from provision.jobs.ssh.follow import why_stranded
 from provision.jobs.ssh.quarantine import leave_drain_order
 from provision.jobs.ssh.rights import require_admin
 from provision.jobs.summary import JobSummary, NodeShare
+from provision.shared.fan_out import on_each
 from provision.shared.jobs import masking
 from provision.shared.jobs.view import JobView
-from provision.shared.protocol.call import Call
+from provision.shared.protocol.call import Answers, Call
 from provision.shared.protocol.jobs import Jobs
+from provision.shared.protocol.maintenance import Maintenance
 from provision.ssh import UnreachableError
+
+_MAX_POLL_SECONDS = 10
 
 
 def summarize(job: JobView, is_own: bool = False) -> JobSummary:
@@ -70,3 +75,25 @@ def drain(client: JobClient, node: str, reason: str, undo: bool) -> dict[str, An
             if error.is_refusal:
                 raise
             return {"jobs": [], "held_by": leave_drain_order(client, node, reason, undo)}
+
+
+def drain_all(client: JobClient, patterns: Sequence[str], reason: str, undo: bool) -> Answers[dict[str, Any]]:
+    """The patterns form one list, so that `gpu '!node3'` means what `gpu,!node3` does."""
+    fleet = client.fleet
+    names = [pattern for pattern in patterns if pattern in fleet.removed or pattern in fleet.aliases]
+    if len(names) < len(patterns):
+        names = [host.name for host in fleet.inventory.select(",".join(map(fleet.node_name, patterns)))]
+    return on_each(names, lambda name: drain(client, name, reason, undo), client.clock)
+
+
+def wait_until_idle(client: JobClient, nodes: Sequence[str], seconds: int | None) -> dict[str, list[str]]:
+    """Returns the nodes that still have jobs after `seconds`, with those jobs. A silent node is asked again."""
+    began = client.clock.monotonic()
+    busy: dict[str, list[str]] = {name: [] for name in nodes}
+    while True:
+        claims, errors = client.ask(busy, lambda _: Call(Maintenance.claims))
+        busy = {name: claims.get(name, jobs) for name, jobs in busy.items() if name in errors or claims[name]}
+        waited = client.clock.monotonic() - began
+        if not busy or (seconds is not None and waited >= seconds):
+            return busy
+        client.clock.sleep(min(0.5 + waited / 60, _MAX_POLL_SECONDS))

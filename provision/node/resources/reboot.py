@@ -33,22 +33,26 @@ class Reboot(Resource):
     def read(self, machine: Machine) -> Drift:
         need = f"the node must reboot {self.reason}"
         machine.defer_if_busy(need, halts=True)
-        inhibitors = [] if machine.run_options.force else _inhibitors()
-        if inhibitors:
+        blocking = [] if machine.run_options.force else inhibitors()
+        if blocking:
             fix = "Run again when `systemd-inhibit --list` no longer shows that, or now with --force."
-            raise Deferred(f"{need}, but shutdown is inhibited by {', '.join(inhibitors)}", fix, halts=True)
+            raise Deferred(f"{need}, but shutdown is inhibited by {', '.join(blocking)}", fix, halts=True)
         return Drift(f"reboot {self.reason}")
 
     def repair(self, machine: Machine) -> None:
         machine.packager.wait_for_lock(machine.say)  # an unattended upgrade must not be cut short
         self.read(machine)  # a workload may have started during the wait
-        flags = ["--ignore-inhibitors"] if machine.run_options.force else []
-        result = process.run(["systemctl", "--no-block", *flags, "reboot"])
-        if result.code > 0:  # below 0, the shutdown has already ended systemctl
-            result.check("systemctl reboot", "Fix the error above or reboot the node by hand, and run again.")
+        start(machine.run_options.force)
 
 
-def _inhibitors() -> list[str]:
+def start(force: bool) -> None:
+    flags = ["--ignore-inhibitors"] if force else []
+    result = process.run(["systemctl", "--no-block", *flags, "reboot"])
+    if result.code > 0:  # below 0, the shutdown has already ended systemctl
+        result.check("systemctl reboot", "Fix the error above or reboot the node by hand, and run again.")
+
+
+def inhibitors() -> list[str]:
     """The programs that block a shutdown. Most releases of systemd do not enforce these locks for root."""
     result = process.run(["busctl", "--json=short", "call", *_LOGIND, "ListInhibitors"])
     rows = json.loads(result.out)["data"][0] if result.code == 0 else []

@@ -7,9 +7,9 @@ import os
 import re
 import struct
 import time
-from typing import Iterable, Sequence
+from typing import Iterable, Mapping, Sequence
 
-from provision.node.system.packager import NO_REMOVALS_NOTE, Packager, Say, Swap
+from provision.node.system.packager import NO_REMOVALS_NOTE, Packager, Say, Swap, Upgrade
 from provision.shared import disk, process
 from provision.shared.errors import GpufabError
 
@@ -29,6 +29,7 @@ _INSTALL = (
     "-oDpkg::Use-Pty=0",
     *(f"-oDpkg::Options::={option}" for option in _KEEP_CONFIG),
 )
+_UPGRADE = ("apt-get", "upgrade", "--with-new-pkgs", *_INSTALL[2:])  # a new kernel is a new package
 _TOUCHES_SYSTEMD = re.compile(r"/systemd/system/|/init\.d/|systemctl|deb-systemd-|invoke-rc\.d")
 _ISOLATION = """\
 Dir::State::Lists "{0}/lists";
@@ -153,6 +154,32 @@ class Apt(Packager):
             "apt-get install", "Fix what apt reports and run again."
         )
 
+    def plan_upgrade(self) -> Upgrade:
+        result = process.run(self._argv(*_UPGRADE, "--simulate"))
+        output = result.check("planning the upgrade", f"Fix what apt reports. {NO_REMOVALS_NOTE}")
+        kept_back = re.search(r"have been kept back:\n((?: .*\n)*)", output)
+        versions = dict(re.findall(r"(?m)^Inst (\S+) (?:\[\S+\] )?\((\S+)", output))
+        return Upgrade(versions, kept_back[1].split() if kept_back else [])
+
+    def upgrade_commands(self) -> list[list[str]]:
+        env = ["env", *(f"{name}={value}" for name, value in _ENV.items())]
+        return [
+            [*env, "dpkg", *_KEEP_CONFIG, "--configure", "-a"],  # what a power cut has interrupted
+            [*env, *_UPGRADE, f"-oDPkg::Lock::Timeout={_LOCK_TIMEOUT_SECONDS}"],
+        ]
+
+    def install_times(self) -> list[tuple[str, float]]:
+        fields = "${db:Status-Status} ${Package} ${db-fsys:Last-Modified}\n"
+        listing = process.run(["dpkg-query", "-W", "-f", fields]).check("dpkg-query")
+        return [(name, float(at)) for name, at in re.findall(r"(?m)^installed (\S+) (\d+)$", listing)]
+
+    def asking_for_reboot(self, versions: Mapping[str, str], say: Say) -> list[str]:
+        directory = f"{self.scratch}/cache/archives"
+        download = self._argv("apt-get", "-q", "download", *(f"{name}={versions[name]}" for name in versions))
+        process.stream(["env", f"--chdir={directory}", *download], say).check("apt-get download")
+        files = _deb_files(directory)
+        return [file.partition("_")[0] for file in files if "reboot-required" in _scripts(f"{directory}/{file}")]
+
     def removable(self, names: Sequence[str]) -> list[str]:
         names = list(names)
         while names:
@@ -243,10 +270,12 @@ def _deb_files(directory: str) -> list[str]:
 
 def _contents_and_scripts(deb: str) -> str:
     """The package's file list and maintainer scripts, as one text."""
-    outputs = [process.run(["dpkg-deb", "--contents", deb]).out]
-    for script in ("preinst", "postinst", "prerm", "postrm"):
-        outputs.append(process.run(["dpkg-deb", "--info", deb, script]).out)
-    return "\n".join(outputs)
+    return process.run(["dpkg-deb", "--contents", deb]).out + _scripts(deb)
+
+
+def _scripts(deb: str) -> str:
+    names = ("preinst", "postinst", "prerm", "postrm")
+    return "\n".join(process.run(["dpkg-deb", "--info", deb, name]).out for name in names)
 
 
 def _lock_holder() -> str:

@@ -7,12 +7,13 @@ import os
 import re
 from typing import Iterable, Sequence
 
-from provision.node.system.packager import NO_REMOVALS_NOTE, Packager, Say, Swap
+from provision.node.system.packager import NO_REMOVALS_NOTE, Packager, Say, Swap, Upgrade
 from provision.shared import disk, os_release, process
 from provision.shared.errors import GpufabError
 
 _FIELDS = "%{name} %{version} %{release} %{arch}\n"
 _INSTALL = ("install", "--setopt=best=1", "--setopt=install_weak_deps=0")
+_UPGRADE = ("upgrade", "--setopt=best=0", "--setopt=install_weak_deps=0")  # a hold may rule out the newest version
 _ROW = re.compile(r"^ (\S+)\s+(\S+)\s+(?:\d+:)?(\S+-\S+)\s+\S+\s+[\d.]+ [ kMG]", re.MULTILINE)
 _TOUCHES_SYSTEMD = re.compile(r"/systemd/system/|systemctl|systemd-update-helper")
 _TIMEOUT_SECONDS = 900
@@ -99,7 +100,10 @@ class Dnf(Packager):
         return f"Check the node's sources and mirror with `dnf repolist` and `dnf info {name}`."
 
     def simulate(self, names: Sequence[str]) -> process.CommandResult:
-        result = process.run(self._argv("--assumeno", *_INSTALL, *names), _TIMEOUT_SECONDS)
+        return self._dry_run(*_INSTALL, *names)
+
+    def _dry_run(self, *words: str) -> process.CommandResult:
+        result = process.run(self._argv("--assumeno", *words), _TIMEOUT_SECONDS)
         return result._replace(code=0) if "Operation aborted" in result.err else result
 
     def new_packages(self, names: Sequence[str]) -> list[str]:
@@ -146,6 +150,19 @@ class Dnf(Packager):
     def swap(self, names: Sequence[str], conflicting: Sequence[str], say: Say) -> None:
         result = process.stream(self._argv("-y", *_INSTALL, "--allowerasing", *names), say)
         result.check("dnf install", "Fix what dnf reports and run again.")
+
+    def plan_upgrade(self) -> Upgrade:
+        table = self._dry_run(*_UPGRADE).check("planning the upgrade", "Fix what dnf reports.")
+        files = _parse_transaction(table, "Installing|Upgrading")
+        versions = {name: file[len(name) + 1 :].rsplit(".", 2)[0] for name, file in files}
+        return Upgrade(versions, sorted({name for name, _ in _parse_transaction(table, "Skipping")} - set(versions)))
+
+    def upgrade_commands(self) -> list[list[str]]:
+        return [self._argv("-y", *_UPGRADE)]
+
+    def install_times(self) -> list[tuple[str, float]]:
+        listing = process.run(["rpm", "-qa", "--qf", "%{name} %{installtime}\n"]).check("rpm")
+        return [(name, float(at)) for name, at in re.findall(r"(?m)^(\S+) (\d+)$", listing)]
 
     def removable(self, names: Sequence[str]) -> list[str]:
         names = list(names)

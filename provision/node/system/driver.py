@@ -88,6 +88,13 @@ def _module_flavour(kernel: str) -> str:
     return ""
 
 
+def next_kernel_without_module() -> str:
+    """The kernel that boots next, if it lacks the module that the running kernel has. Otherwise empty."""
+    running = os.uname().release
+    kernel = boot.next_kernel(running)
+    return kernel if kernel != running and _module_flavour(running) and not _module_flavour(kernel) else ""
+
+
 def _installed(family: str) -> dict[str, str]:
     """The version of each installed package, including those whose install was interrupted."""
     if family == "rhel":

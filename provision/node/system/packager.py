@@ -22,6 +22,11 @@ class Swap(NamedTuple):
     removed: list[str]
 
 
+class Upgrade(NamedTuple):
+    versions: dict[str, str]  # the new one of each package that is upgraded or added
+    kept_back: list[str]
+
+
 class Packager(abc.ABC):
     """If `scratch` names a directory, the sources come from a private copy in it, and the package lists stay there."""
 
@@ -90,6 +95,22 @@ class Packager(abc.ABC):
     @abc.abstractmethod
     def swap(self, names: Sequence[str], conflicting: Sequence[str], say: Say) -> None:
         """Install, downgrading and removing as needed. The `conflicting` packages may be removed, not upgraded."""
+
+    @abc.abstractmethod
+    def plan_upgrade(self) -> Upgrade:
+        """What `upgrade_commands` would do. Raises if they would fail."""
+
+    @abc.abstractmethod
+    def upgrade_commands(self) -> list[list[str]]:
+        """The commands that upgrade all packages that are not held. Only the last one's exit code counts."""
+
+    @abc.abstractmethod
+    def install_times(self) -> list[tuple[str, float]]:
+        """Each installed package, with the time of its latest install or upgrade."""
+
+    def asking_for_reboot(self, versions: Mapping[str, str], say: Say) -> list[str]:
+        """Download these packages, and name those whose scripts may ask for a reboot."""
+        return []
 
     def wait_for_lock(self, say: Say) -> None:  # noqa: B027
         """Wait until no other program is installing, if the package manager does not wait by itself."""

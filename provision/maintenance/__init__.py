@@ -1,0 +1,1 @@
+"""`upgrade` and `reboot`: maintenance of one batch of nodes after another, around the jobs."""
