@@ -55,23 +55,26 @@ class Nodes:
     def reboot_blocker(self, name: str) -> str:
         return reboot_blocker(self._nodes[name], list(self._nodes.values()))
 
-    def _retry(self, work: Callable[[], R], seconds: float, errors: type[GpufabError]) -> R:
-        """A second try is always made, since a connection may have dropped long before it is next used."""
-        deadline = self._clock.monotonic() + seconds
-        with contextlib.suppress(errors):
-            return work()
+    def _retry(self, work: Callable[[], R], silent_seconds: float, error_seconds: float) -> R:
+        """Retry for so long if the node does not answer, and for so long after any other error."""
+        began = self._clock.monotonic()
+        has_reconnected = False
         while True:
             try:
                 return work()
-            except errors:
-                if self._clock.monotonic() >= deadline:
+            except UnreachableError:
+                if not has_reconnected:  # the connection may have dropped long ago
+                    has_reconnected = True
+                    continue
+                if self._clock.monotonic() - began >= silent_seconds:
+                    raise
+            except GpufabError:
+                if self._clock.monotonic() - began >= error_seconds:
                     raise
             self._clock.sleep(_RETRY_SECONDS)
 
-    def _call(self, name: str, call: Call[R], is_needed: bool = True) -> R:
-        """A node that `is_needed` is waited for if it does not answer."""
-        seconds = self.timeout(name) if is_needed else 0
-        return self._retry(lambda: self._call_once(name, call), seconds, UnreachableError)
+    def _call(self, name: str, call: Call[R]) -> R:
+        return self._retry(lambda: self._call_once(name, call), self.timeout(name), 0)
 
     def _call_once(self, name: str, call: Call[R]) -> R:
         def on_event(event: NodeEvent) -> None:
@@ -95,10 +98,9 @@ class Nodes:
             self._context.emit(Progress(name, ""))
 
     def _call_scheduler(self, name: str, call: Call[R], is_needed: bool) -> R:
-        """For a request that may ask Slurm or Kubernetes."""
-        if not is_needed:
-            return self._call(name, call, is_needed)
-        return self._retry(lambda: self._call_once(name, call), _SCHEDULER_SECONDS, GpufabError)
+        """For a request that may ask Slurm. Only a node that `is_needed` is waited for."""
+        limits = (self.timeout(name), _SCHEDULER_SECONDS) if is_needed else (0, 0)
+        return self._retry(lambda: self._call_once(name, call), *limits)
 
     def _kubectl(self, arguments: Sequence[str]) -> str:
         call = Call(kubernetes.Kubernetes.run, arguments=arguments)
@@ -107,7 +109,7 @@ class Nodes:
             result = CommandResult(*self._call_once(self._control_node, call))
             return result.check(f"kubectl {arguments[0]}", f"See `journalctl -u kubelet` on {self._control_node}.")
 
-        return self._retry(run, _SCHEDULER_SECONDS, GpufabError)
+        return self._retry(run, _SCHEDULER_SECONDS, _SCHEDULER_SECONDS)
 
     def status(self, name: str) -> Status:
         return self._call(name, Call(Maintenance.status, node=name))
@@ -120,7 +122,7 @@ class Nodes:
         self._call_scheduler(name, Call(Maintenance.drain, node=name, by=user), is_needed)
 
     def undrain(self, name: str) -> None:
-        self._call(name, Call(Maintenance.undrain, node=name), is_needed=False)
+        self._call_scheduler(name, Call(Maintenance.undrain, node=name), is_needed=False)
 
     def cordon(self, names: Collection[str]) -> None:
         self._kubernetes.cordon(names)

@@ -21,7 +21,6 @@ from provision.shared.protocol.maintenance import Condition, Status, UpgradePlan
 from provision.shared.text import counted, list_some
 
 _CHECK_SECONDS = 3
-_ON_REQUEST = "on request"
 _STAYS_DRAINED = "The node stays drained. Fix it and run again, or leave it out with --limit."
 
 
@@ -105,13 +104,12 @@ class Roll:
         """Whether the node must be taken out of service. Under --check, this also reports what would be done."""
         options, status = self._options, self._statuses[name]
         is_unfinished = name in self._unfinished
-        reason = "" if options.with_packages else self._order_reboot(name)
         if is_unfinished and not options.check:  # its package manager may still be running
             return True
-        packages = ""
+        packages, reason = "", self._reboot_reason(status)
         if options.with_packages:
             plan = self._plan(name)
-            packages, reason = _describe(plan), status["reboot_reason"] or plan["reboot_reason"]
+            packages, reason = _describe(plan), reason or plan["reboot_reason"]
         if not (packages or reason or is_unfinished):
             why = "it is up to date" if options.with_packages else "an interrupted run has already rebooted it"
             self._report(name, "", "skipped", why)
@@ -140,15 +138,13 @@ class Roll:
             self._report(name, "packages", "skipped", f"kept back: {', '.join(plan['kept_back'])}")
         return plan
 
-    def _order_reboot(self, name: str) -> str:
-        """For `reboot`. Returns the reason, or nothing if an interrupted run for the same nodes has rebooted it."""
-        status = self._statuses[name]
+    def _reboot_reason(self, status: Status) -> str:
+        """`reboot` skips a node that an interrupted run for the same nodes has rebooted."""
+        if self._options.with_packages:
+            return status["reboot_reason"]
         order = status["progress"].get("reboot")
-        if order and order["nodes"] == self._selected:
-            return _ON_REQUEST if order["boot"] == status["boot"] else ""
-        if not self._options.check:
-            self._nodes.save_progress(name, reboot={"nodes": self._selected, "boot": status["boot"]})
-        return _ON_REQUEST
+        is_done = order and order["nodes"] == self._selected and order["boot"] != status["boot"]
+        return "" if is_done else "on request"
 
     def _defers_reboot(self, name: str, reason: str) -> bool:
         if blocker := self._nodes.reboot_blocker(name):
@@ -196,12 +192,12 @@ class Roll:
         if self._options.with_packages:
             self._install(name, repairs=was_begun)
         status = nodes.status(name)
-        reason = status["reboot_reason"]
-        if not self._options.with_packages:
-            reason = _ON_REQUEST if status["progress"]["reboot"]["boot"] == status["boot"] else ""
+        reason = self._reboot_reason(status)
         if not reason or self._defers_reboot(name, reason):
             return None
         _require_driver(status)
+        if not self._options.with_packages:
+            nodes.save_progress(name, reboot={"nodes": self._selected, "boot": status["boot"]})
         return _Reboot(status["boot"], reason)
 
     def _install(self, name: str, repairs: bool) -> None:
@@ -229,8 +225,7 @@ class Roll:
         self._context.emit(Progress(name, "checking"))
         while problems := self._problems(name, status["progress"]["before"]):
             if self._clock.monotonic() >= deadline:
-                if order := status["progress"].get("reboot"):  # so that the next run reboots it again
-                    nodes.save_progress(name, reboot={**order, "boot": status["boot"]})
+                nodes.save_progress(name, reboot=None)  # so that the next `reboot` does not skip it
                 raise GpufabError("\n".join(["the node has failed its checks:", *problems]), _STAYS_DRAINED)
             self._context.emit(Progress(name, "checking", problems[0].partition("\n")[0]))
             self._clock.sleep(_CHECK_SECONDS)

@@ -199,7 +199,7 @@ def busy_cluster():
 
 def test_nodes_go_in_turn_after_their_jobs_and_a_server_goes_last(roll):
     cluster = busy_cluster()
-    assert roll(cluster) == dict.fromkeys(NAMES, ["changed", "changed", "ok"])  # noqa: RUF024
+    assert roll(cluster) == {name: ["changed", "changed", "ok"] for name in NAMES}
     assert cluster.changes == [f"{step} node{n}" for n in (2, 3, 1) for step in ("install", "reboot")]
     assert (cluster.each("drain"), cluster.each("progress")) == (["", "new fans", ""], [{}, {}, {}])
 
@@ -320,3 +320,12 @@ def test_check_reports_and_changes_nothing(roll, verb, changes):
     before = copy.deepcopy(cluster.machines)
     assert list(roll(cluster, verb, check=True).values()) == [["changed"] * count for count in changes]
     assert cluster.machines == before
+
+
+def test_a_reboot_that_gave_up_does_not_make_a_later_one_skip_a_node(roll):
+    cluster = Cluster(node1={"job_seconds": 100})
+    with pytest.raises(GpufabError):
+        roll(cluster, "reboot", timeout=0)
+    roll(cluster)
+    roll(cluster, "reboot")
+    assert cluster.each("boots") == [2, 2, 2]

@@ -43,7 +43,7 @@ def plan(machine: Machine, check: bool) -> UpgradePlan:
 
 def _plan(machine: Machine, packager: Packager) -> UpgradePlan:
     errors = [line for line in packager.update(machine.say) if _SOURCE_ERROR.match(line)]
-    upgrade = packager.plan_upgrade()
+    upgrade = packager.plan_upgrade(_held())
     driver_packages = driver.packages(machine.facts["family"])
     core = [name for name in upgrade.versions if _CORE_PACKAGE.fullmatch(name) or name in driver_packages]
     return {
@@ -52,6 +52,11 @@ def _plan(machine: Machine, packager: Packager) -> UpgradePlan:
         "source_errors": errors,
         "reboot_reason": _to_load(core),
     }
+
+
+def _held() -> list[str]:
+    """The sources may already offer the next release of Kubernetes, which no kubelet may run before the API server."""
+    return ["kubeadm", "kubelet", "kubectl"] if os.path.exists(paths.KUBELET_LOGIN) else []
 
 
 def _to_load(names: Iterable[str]) -> str:
@@ -89,7 +94,7 @@ def start_install(machine: Machine) -> None:
         f"exec >>{paths.UPGRADE_LOG} 2>&1",
         'echo "--- $(date)"',
         *(f"export {name}={shlex.quote(value)}" for name, value in network.variables().items()),
-        *map(shlex.join, machine.packager.upgrade_commands()),
+        *map(shlex.join, machine.packager.upgrade_commands(_held())),
         f"echo $? >{_EXIT_CODE}",
     ]
     disk.write(_SCRIPT, "\n".join(lines) + "\n", 0o600)  # it may have the proxy's password

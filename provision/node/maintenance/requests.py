@@ -48,7 +48,7 @@ class Requests(Maintenance):
             "has the registry": disk.read_record(paths.CLUSTER_RECORD).get("registry_node") == node,
             f"exports {list_some(exports)}": exports,
             "is the control node of Kubernetes": os.path.exists(paths.KUBERNETES_ADMIN),
-            "is Slurm's controller": slurm.runs("slurmctld"),
+            "is Slurm's controller": slurm.is_controller(),
         }
         return {
             "progress": cast(Progress, _progress()),

@@ -22,11 +22,17 @@ class SlurmNode(NamedTuple):
     reason: str
 
 
-def runs(unit: str) -> bool:
-    """Whether the daemon runs here, or should. Debian enables it even if Slurm has not been configured."""
-    if process.run(["systemctl", "is-active", "--quiet", unit]).code == 0:
-        return True
-    return any(map(os.path.exists, _CONFIGS)) and process.run(["systemctl", "is-enabled", "--quiet", unit]).code == 0
+def _unit_is(state: str, unit: str) -> bool:
+    return process.run(["systemctl", f"is-{state}", "--quiet", unit]).code == 0
+
+
+def is_controller() -> bool:
+    return _unit_is("active", "slurmctld")
+
+
+def _has_slurmd() -> bool:
+    """Whether it runs here, or should. Debian enables it even if Slurm has not been configured."""
+    return _unit_is("active", "slurmd") or (any(map(os.path.exists, _CONFIGS)) and _unit_is("enabled", "slurmd"))
 
 
 def parse_nodes(listing: str) -> list[SlurmNode]:
@@ -42,7 +48,7 @@ def parse_nodes(listing: str) -> list[SlurmNode]:
 
 def find(name: str) -> SlurmNode | None:
     """This node, under the inventory's name or else its host name. None if it runs no Slurm jobs."""
-    if not runs("slurmd"):
+    if not _has_slurmd():
         return None
     nodes = parse_nodes(process.run(["scontrol", "--all", "show", "nodes"]).check("scontrol show nodes", _FIX))
     hostname = socket.gethostname().partition(".")[0]

@@ -154,18 +154,22 @@ class Apt(Packager):
             "apt-get install", "Fix what apt reports and run again."
         )
 
-    def plan_upgrade(self) -> Upgrade:
-        result = process.run(self._argv(*_UPGRADE, "--simulate"))
+    def _upgrade_argv(self, held: Sequence[str]) -> list[str]:
+        versions = self.installed(held) if held else {}
+        return self._argv(*_UPGRADE, *(f"{name}={version}" for name, version in versions.items()))
+
+    def plan_upgrade(self, held: Sequence[str]) -> Upgrade:
+        result = process.run([*self._upgrade_argv(held), "--simulate"])
         output = result.check("planning the upgrade", f"Fix what apt reports. {NO_REMOVALS_NOTE}")
         kept_back = re.search(r"have been kept back:\n((?: .*\n)*)", output)
         versions = dict(re.findall(r"(?m)^Inst (\S+) (?:\[\S+\] )?\((\S+)", output))
         return Upgrade(versions, kept_back[1].split() if kept_back else [])
 
-    def upgrade_commands(self) -> list[list[str]]:
+    def upgrade_commands(self, held: Sequence[str]) -> list[list[str]]:
         env = ["env", *(f"{name}={value}" for name, value in _ENV.items())]
         return [
             [*env, "dpkg", *_KEEP_CONFIG, "--configure", "-a"],  # what a power cut has interrupted
-            [*env, *_UPGRADE, f"-oDPkg::Lock::Timeout={_LOCK_TIMEOUT_SECONDS}"],
+            [*env, *self._upgrade_argv(held), f"-oDPkg::Lock::Timeout={_LOCK_TIMEOUT_SECONDS}"],
         ]
 
     def install_times(self) -> list[tuple[str, float]]:

@@ -13,7 +13,6 @@ from provision.shared.errors import GpufabError
 
 _FIELDS = "%{name} %{version} %{release} %{arch}\n"
 _INSTALL = ("install", "--setopt=best=1", "--setopt=install_weak_deps=0")
-_UPGRADE = ("upgrade", "--setopt=best=0", "--setopt=install_weak_deps=0")  # a hold may rule out the newest version
 _ROW = re.compile(r"^ (\S+)\s+(\S+)\s+(?:\d+:)?(\S+-\S+)\s+\S+\s+[\d.]+ [ kMG]", re.MULTILINE)
 _TOUCHES_SYSTEMD = re.compile(r"/systemd/system/|systemctl|systemd-update-helper")
 _TIMEOUT_SECONDS = 900
@@ -151,14 +150,14 @@ class Dnf(Packager):
         result = process.stream(self._argv("-y", *_INSTALL, "--allowerasing", *names), say)
         result.check("dnf install", "Fix what dnf reports and run again.")
 
-    def plan_upgrade(self) -> Upgrade:
-        table = self._dry_run(*_UPGRADE).check("planning the upgrade", "Fix what dnf reports.")
+    def plan_upgrade(self, held: Sequence[str]) -> Upgrade:
+        table = self._dry_run(*_upgrade_words(held)).check("planning the upgrade", "Fix what dnf reports.")
         files = _parse_transaction(table, "Installing|Upgrading")
         versions = {name: file[len(name) + 1 :].rsplit(".", 2)[0] for name, file in files}
         return Upgrade(versions, sorted({name for name, _ in _parse_transaction(table, "Skipping")} - set(versions)))
 
-    def upgrade_commands(self) -> list[list[str]]:
-        return [self._argv("-y", *_UPGRADE)]
+    def upgrade_commands(self, held: Sequence[str]) -> list[list[str]]:
+        return [self._argv("-y", *_upgrade_words(held))]
 
     def install_times(self) -> list[tuple[str, float]]:
         listing = process.run(["rpm", "-qa", "--qf", "%{name} %{installtime}\n"]).check("rpm")
@@ -211,6 +210,11 @@ class Dnf(Packager):
 
     def index(self, directory: str) -> None:
         process.run(["createrepo_c", "--no-database", directory], _TIMEOUT_SECONDS).check("createrepo_c")
+
+
+def _upgrade_words(held: Sequence[str]) -> list[str]:
+    """With best=1, a hold that rules out a package's newest version would fail the whole upgrade."""
+    return ["upgrade", "--setopt=best=0", "--setopt=install_weak_deps=0", *(f"--exclude={name}" for name in held)]
 
 
 def _release() -> str:

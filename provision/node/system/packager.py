@@ -97,12 +97,12 @@ class Packager(abc.ABC):
         """Install, downgrading and removing as needed. The `conflicting` packages may be removed, not upgraded."""
 
     @abc.abstractmethod
-    def plan_upgrade(self) -> Upgrade:
+    def plan_upgrade(self, held: Sequence[str]) -> Upgrade:
         """What `upgrade_commands` would do. Raises if they would fail."""
 
     @abc.abstractmethod
-    def upgrade_commands(self) -> list[list[str]]:
-        """The commands that upgrade all packages that are not held. Only the last one's exit code counts."""
+    def upgrade_commands(self, held: Sequence[str]) -> list[list[str]]:
+        """The commands that upgrade all packages but `held` and the node's own holds. The last exit code counts."""
 
     @abc.abstractmethod
     def install_times(self) -> list[tuple[str, float]]:
