@@ -90,7 +90,7 @@ def _reason(job: JobView, batch: Batch, reports: Mapping[str, Workloads], is_reb
             return "which is about to start"
         has_secrets = [name for name, status in job.statuses.items() if status["standby"] == "ready"]
         if is_reboot and record.spec.secrets and has_secrets and set(has_secrets) <= set(batch.names):
-            return "which waits, and whose secrets no other node has"
+            return "which waits, until another node has its secrets"  # its coordinator resends them every 5 min
         return ""
     if here := [name for name in batch.names if name in attempt.nodes]:
         return f"which runs on {here[0]}"

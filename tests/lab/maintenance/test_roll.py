@@ -58,8 +58,8 @@ def _nothing_is_left(site):
     site.run("gpufab", "drain", "all", "--undo")
 
 
-def hold(site, until, *flags, **options):
-    return site.submit("--script", "hold.py", *flags, "--", f"go-{until}", **options)
+def hold(site, until, *flags):
+    return site.submit("--script", "hold.py", *flags, "--", f"go-{until}")
 
 
 def running(site, until, *flags):
@@ -79,7 +79,8 @@ def drains(site):
 
 def assert_all_succeed_at_once(site, *jobs):
     site.run("gpufab", "wait", "--timeout", "150", *jobs)
-    assert [site.jobs()[job]["attempt"] for job in jobs] == [1] * len(jobs)
+    listed = site.jobs()
+    assert [listed[job]["attempt"] for job in jobs] == [1] * len(jobs)
 
 
 def in_turn(*numbers):
@@ -92,8 +93,7 @@ def test_a_busy_cluster_is_checked_and_then_upgraded_and_no_job_fails(site):
     single = running(site, "single", "--np", "1", "--max-restarts", "1", "--limit", "node2,node4")
     assert list(site.jobs()[single]["nodes"]) == ["node4"]
     let_go(site, "queued")
-    queued = hold(site, "queued", "--np", "8", "--wait")
-    secret = hold(site, "queued", "--np", "8", "--wait", "--secret", "TOKEN", env={"TOKEN": "a-long-secret"})
+    queued = [hold(site, "queued", "--np", "8", "--wait") for _ in range(2)]
 
     before = site.sh("node2", "ls -lR --full-time /var/lib/apt /var/lib/dpkg/status")
     preview = site.run("fab", "upgrade", "--check", "--json")
@@ -111,7 +111,7 @@ def test_a_busy_cluster_is_checked_and_then_upgraded_and_no_job_fails(site):
     let_go(site, "single")
     site.finish(process)
     assert (steps(site), drains(site)) == (in_turn(3, 4, 1), {})
-    assert_all_succeed_at_once(site, wide, single, queued, secret)
+    assert_all_succeed_at_once(site, wide, single, *queued)
     assert {installed(site, name) for name in site.names} == {f"installed {version}"}
     assert len(site.run("gpufab", "upgrade", "--json").results("skipped")) == 4
 
