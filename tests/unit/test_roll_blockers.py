@@ -114,3 +114,26 @@ def test_pods_that_belong_to_the_node_or_to_the_cluster_are_not_waited_for():
         ("b", "GPU_1", True),
         ("c", "GPU_1", False),
     ]
+
+
+def test_only_the_rolls_own_cordons_are_ended():
+    specs = {"n1": {"unschedulable": True}, "n2": {}, "n3": {}}
+    nodes = {name: {"metadata": {"name": name}, "spec": spec} for name, spec in specs.items()}
+
+    def kubectl(arguments):
+        if arguments[0] == "patch":
+            node, patch = nodes[arguments[2]], json.loads(arguments[-1].removeprefix("--patch="))
+            node["spec"] |= patch["spec"]
+            node["metadata"]["annotations"] = {
+                key: text for key, text in patch["metadata"]["annotations"].items() if text
+            }
+        return json.dumps({"items": list(nodes.values())})
+
+    def cordoned():
+        return [name for name, spec in specs.items() if spec.get("unschedulable")]
+
+    for _ in range(2):  # as an interrupted run and the next do
+        Kubernetes(kubectl, specs).cordon(["n1", "n2", "n4"])
+        assert cordoned() == ["n1", "n2"]
+    Kubernetes(kubectl, specs).uncordon(NODES)
+    assert cordoned() == ["n1"]
