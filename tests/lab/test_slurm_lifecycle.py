@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.harness import NO_DOCKER
-from tests.lab.networks import cut_off
+from tests.lab.networks import cut_off, proxied, start_proxy
 from tests.lab.slurm.cluster import NO_CONTAINERS, as_user, await_job, job_state, sbatch, slurm_site
 
 
@@ -97,3 +97,17 @@ def test_an_existing_slurm_and_a_wrong_package_are_refused_and_a_bundle_needs_no
         site.bootstrap("--bundle", "bundle.gpufab")
         site.assert_settled()
         assert as_user(site, "alice", "srun -N2 apptainer --version").count("apptainer version") == 2
+
+
+@pytest.mark.heavy
+def test_slurm_and_apptainer_come_through_a_proxy(tmp_path):
+    with slurm_site(tmp_path, gpus=0, cluster_roles=[*NO_DOCKER, "slurm"]) as site:
+        proxy = start_proxy(site, "node2")
+        cut_off(site, "node1")
+        site.configure(**site.settings, proxy=proxy)
+        site.keep_hosts("node1")
+        site.bootstrap()
+        site.assert_settled()
+        assert "apptainer version" in as_user(site, "alice", "srun apptainer --version")
+        requests = "\n".join(proxied(site, "node2"))
+        assert ("/slurmd_" in requests, "/apptainer" in requests) == (True, True), requests

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.harness import fresh_site
-from tests.lab.slurm.cluster import NO_CONTAINERS, USERS, as_user, await_job, prepare_host, sbatch
+from tests.lab.slurm.cluster import NO_CONTAINERS, USERS, as_user, await_job, new_user, prepare_host, sbatch
 from tests.lab.vm.guests import SLOW
 from tests.standins import slurm
 
@@ -25,7 +25,8 @@ def site(tmp_path_factory, request):
         # The guest has fewer processors than the two jobs need.
         processors = {"CPUs": 2, "SocketsPerBoard": 1, "CoresPerSocket": 2, "ThreadsPerCore": 1}
         small = {"slurm_conf": {"SlurmdParameters": "config_overrides"}, "slurm_node_conf": processors}
-        site.configure(**SLOW, **NO_CONTAINERS, **small, slots=None, slurm_users=list(USERS), slurm_keep_gpus=[8])
+        site.settings = {**SLOW, **NO_CONTAINERS, **small, "slots": None, "slurm_shared_dir": "/mnt/shared"}
+        site.configure(**site.settings, slurm_users=list(USERS), slurm_keep_gpus=[8])
         site.bootstrap()
         yield site
 
@@ -47,3 +48,15 @@ def test_a_job_cannot_open_another_jobs_gpu(site):
 def test_a_job_cannot_exceed_its_memory(site):
     job = sbatch(site, "alice", "--mem 60", "exec python3 -c 'b\"x\" * 300_000_000'")
     await_job(site, job, "OUT_OF_MEMORY", seconds=180)
+
+
+def test_a_training_job_is_confined_too_and_has_time_to_save(site, tmp_path):
+    alice = new_user(site, "alice", tmp_path)
+    alice.configure(**alice.settings, **SLOW, train_backend="slurm")
+    line = f"echo opens $({OPENABLE}); trap 'sleep 2; echo saved; exit' TERM; echo ready; sleep infinity & wait"
+    job = alice.submit("--np", "2", "--image", "none", "--command", line)
+    alice.await_log(job, "] ready")
+    alice.run("gpufab", "stop", job)
+    log = alice.run("gpufab", "logs", job).out
+    assert ("] opens 0 1\n" in log, "] saved" in log) == (True, True), log
+    site.wait_for("node1", "! pgrep -u alice sleep")
