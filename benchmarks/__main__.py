@@ -16,6 +16,7 @@ from tests.lab.harness import REPOSITORY
 NAMES = (
     "startup",
     "resources",
+    "latency",
     "settled",
     "blank",
     "fanout",

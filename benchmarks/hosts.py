@@ -28,7 +28,7 @@ class Cost(NamedTuple):
 @contextlib.contextmanager
 def root_site(hosts: int, wheels: str = "none", **settings: Any) -> Iterator[Site]:
     with tempfile.TemporaryDirectory() as folder, fresh_site(Path(folder), hosts, wheels=wheels) as site:
-        site.settings = {"ansible_user": "root", **settings}
+        site.settings = {"ansible_user": "root", "ansible_become_password": None, **settings}
         site.configure(**site.settings)
         admit_root(site)
         yield site

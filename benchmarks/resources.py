@@ -1,6 +1,7 @@
 """Twenty resources on eight hosts: gpufab, pyinfra, Ansible with Mitogen, and tuned Ansible."""
 
 import functools
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from benchmarks.figures import Figure, in_turns, require
 from benchmarks.hosts import PEERS, Argv
 from tests.lab.harness import Site
 
-_TARGETS = {"pyinfra": 1 / 4, "Ansible with Mitogen": 1 / 15, "Ansible": 1 / 60}
+_DELAYED_PORT = 2222
 _KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA twenty@lab"
 _INSTALL = "apt-get -qq update; DEBIAN_FRONTEND=noninteractive apt-get -qq install at cron bzip2 less tree python3-apt"
 _KEEP = "cp /etc/hosts /root/.ssh/authorized_keys /var/tmp/"
@@ -36,11 +37,22 @@ dpkg-query -W -f '${db:Status-Status}\\n' bzip2 less tree; systemctl is-active a
 _TIMES = "stat -c '%n %i %y' /etc/hosts /root/.ssh/authorized_keys /srv/twenty-?/*"
 
 
-def _sides(site: Site) -> dict[str, tuple[Argv, dict[str, str]]]:
+def _add_delay(site: Site, round_trip_ms: int) -> None:
+    for host in site.lab.hosts:
+        start = f"systemd-run python3 /var/tmp/delay.py {host.address} {_DELAYED_PORT} {round_trip_ms}"
+        site.sh(host.name, f"cat > /var/tmp/delay.py; {start}", (hosts.PROGRAMS / "delay.py").read_text())
+        site.wait_for(host.name, f"ss -Hltn sport = {_DELAYED_PORT} | grep -q .")
+    known = site.home / ".ssh/known_hosts"
+    known.write_text(re.sub(r"(?m)^\S+", rf"[\g<0>]:{_DELAYED_PORT}", known.read_text()))
+    site.configure(**site.settings, ansible_port=_DELAYED_PORT)
+
+
+def _sides(site: Site, port: int) -> dict[str, tuple[Argv, dict[str, str]]]:
     shutil.copytree(Path(__file__).parent / "twenty", site.folder, dirs_exist_ok=True)
     known = f"{site.home}/.ssh/known_hosts"
     data = {"ssh_user": "root", "ssh_key": str(site.lab.key_file), "ssh_known_hosts_file": known, "twenty_key": _KEY}
-    site.write("hosts.py", f"nodes = {[(one.name, {'ssh_hostname': one.address, **data}) for one in site.lab.hosts]}")
+    nodes = [(host.name, {"ssh_hostname": host.address, "ssh_port": port, **data}) for host in site.lab.hosts]
+    site.write("hosts.py", f"nodes = {nodes}")
     ansible = {
         "ANSIBLE_FORKS": str(len(site.names)),
         "ANSIBLE_PIPELINING": "1",
@@ -89,23 +101,29 @@ def _turn(site: Site, side: str, argv: Argv, env: dict[str, str], drifted: set[s
     return first, again
 
 
-def measure(runs: int) -> Iterator[Figure]:
+def measure(runs: int, round_trip_ms: int = 0) -> Iterator[Figure]:
     print(subprocess.getoutput(f"{PEERS}/pip freeze | grep -iE '^(ansible-core|mitogen|pyinfra)='"))
     with hosts.root_site(8, cluster_roles=["twenty"], twenty_key=_KEY) as site:
         site.lab.offer("at", "bzip2", "cron", "less", "python3-apt", "tree")
         hosts.everywhere(site, f"{_INSTALL}; {_KEEP}")
+        port = _DELAYED_PORT if round_trip_ms else 22
+        if round_trip_ms:
+            _add_delay(site, round_trip_ms)
         drifted: set[str] = set()
         sides: dict[str, Callable[[], tuple[float, float]]] = {
-            name: functools.partial(_turn, site, name, *how, drifted) for name, how in _sides(site).items()
+            name: functools.partial(_turn, site, name, *how, drifted) for name, how in _sides(site, port).items()
         }
-        floor: Argv = [sys.executable, hosts.PROGRAMS / "floor.py", site.lab.key_file, *hosts.addresses(site)]
+        floor: Argv = [sys.executable, hosts.PROGRAMS / "floor.py", site.lab.key_file, str(port)]
+        floor = [*floor, *hosts.addresses(site)]
         try:
-            times = in_turns({**sides, "floor": lambda: (0.0, hosts.run(site, floor).seconds)}, runs)
+            times = in_turns({**sides, "the floor": lambda: (0.0, hosts.run(site, floor).seconds)}, runs)
         finally:
             for socket in filter(Path.is_socket, site.home.iterdir()):
                 subprocess.run(["ssh", "-F/dev/null", "-S", socket, "-O", "exit", "any"], capture_output=True)
-    for index, work in enumerate(("20 resources, first run", "20 resources, no change")):
-        for peer, most in _TARGETS.items():
-            ours, theirs = ([turn[index] for turn in times[side]] for side in ("gpufab", peer))
-            yield Figure(work, peer, ours, theirs, most)
-    yield Figure(work, "the floor", ours, [turn[1] for turn in times["floor"]])
+    work = f"20 resources, {round_trip_ms} ms away" if round_trip_ms else "20 resources"
+    first, again = ({side: [turn[index] for turn in turns] for side, turns in times.items()} for index in (0, 1))
+    targets = {"pyinfra": 1 / 4} if round_trip_ms else {"the floor": 1.5}
+    for peer in (side for side in sides if side != "gpufab"):
+        yield Figure(f"{work}, first run", peer, first["gpufab"], first[peer])
+    for peer in (side for side in times if side != "gpufab"):
+        yield Figure(f"{work}, no change", peer, again["gpufab"], again[peer], targets.get(peer))

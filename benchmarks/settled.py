@@ -27,4 +27,4 @@ def measure(runs: int) -> Iterator[Figure]:
             "pdsh": lambda: hosts.run(site, pdsh, {"PDSH_SSH_ARGS_APPEND": hosts.ssh_options(site)}).seconds,
         }
         times = in_turns(sides, 3 * runs)
-    yield Figure("Whole bootstrap, no change", "pdsh true", times["gpufab"], times["pdsh"], 2)
+    yield Figure("Whole bootstrap, no change", "pdsh true", times["gpufab"], times["pdsh"], 1.8)

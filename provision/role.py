@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from provision.config.facts.driver import Device, roles_with_driver
 from provision.config.facts.model import Facts, Gpu, working_gpus
 from provision.config.kubernetes import kubernetes_control_node, kubernetes_members, kubernetes_name, nfs_volume
-from provision.config.settings import Entry, Settings
+from provision.config.settings import Entry, Settings, read_yaml
 from provision.config.site import mount_options, mount_point, plain_path
 from provision.config.slurm import slurm_control_node
 from provision.config.training import WORKSPACE, entrypoint_text, job_gate, shared_memory, training_container
@@ -119,6 +119,7 @@ __all__ = [  # noqa: RUF022
     "pip_variables",
     "plain_path",
     "programs",
+    "read_yaml",
     "record_text",
     "roles_with_driver",
     "shared_memory",

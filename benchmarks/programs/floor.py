@@ -1,6 +1,6 @@
 """The least that a tool on Paramiko can do: log in to all hosts, start Python, and ask dpkg and systemd once.
 
-It checks no host key, reads no inventory, and compares and repairs nothing. Usage: floor.py KEY ADDRESS...
+It checks no host key, reads no inventory, and compares and repairs nothing. Usage: floor.py KEY PORT ADDRESS...
 """
 
 import shlex
@@ -15,7 +15,7 @@ key = paramiko.Ed25519Key(filename=sys.argv[1])
 
 
 def context(address: str) -> int:
-    link = socket.create_connection((address, 22))
+    link = socket.create_connection((address, int(sys.argv[2])))
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with paramiko.Transport(link) as transport:
         transport.connect(username="root", pkey=key)
@@ -25,4 +25,4 @@ def context(address: str) -> int:
 
 
 with ThreadPoolExecutor(len(sys.argv)) as pool:
-    sys.exit(max(pool.map(context, sys.argv[2:])))
+    sys.exit(max(pool.map(context, sys.argv[3:])))

@@ -1,5 +1,6 @@
 """The two command-line front ends, `gpufab` and `fab`. All printing happens here."""
 
+import gc
 import sys
 from types import TracebackType
 
@@ -15,3 +16,4 @@ def _report_uncaught(kind: type[BaseException], error: BaseException, traceback:
 
 # Set here, before any other import, because Ctrl-C may come while the verbs are still being imported.
 sys.excepthook = _report_uncaught
+gc.set_threshold(300_000)  # imports make about 200,000 objects, and no garbage

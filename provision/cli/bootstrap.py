@@ -14,6 +14,7 @@ from provision.events import Summary
 
 if TYPE_CHECKING:
     from provision.engine.bootstrap import Options
+    from provision.offline.bundle_file import Bundle
 
 
 def run_engine(
@@ -66,7 +67,11 @@ def bootstrap(
 ) -> int:
     """Provision every node for training, starting from only SSH access."""
     from provision.engine.bootstrap import Options
-    from provision.offline.bundle_file import Bundle
+
+    def open_bundle(path: str) -> "Bundle":
+        from provision.offline.bundle_file import Bundle
+
+        return Bundle(Path(os.path.expanduser(path)))
 
     def next_step(summary: Summary) -> str:
         if (check and summary.has_drift) or summary.awaiting_reboot:
@@ -81,9 +86,9 @@ def bootstrap(
             return invocation.command("train")
         return invocation.command("bootstrap") if roles else train_command(invocation, summary)
 
-    open_bundle = None if bundle is None else functools.partial(Bundle, Path(os.path.expanduser(bundle)))
+    opener = None if bundle is None else functools.partial(open_bundle, bundle)
     options = Options(
-        limit, roles.replace(",", " ").split(), check=check, force=force, open_bundle=open_bundle, reboot=reboot
+        limit, roles.replace(",", " ").split(), check=check, force=force, open_bundle=opener, reboot=reboot
     )
     summary = run_engine(invocation, options, next_step, diff)
     return int(summary.has_failures or (fail_on_change and summary.has_drift))

@@ -105,9 +105,7 @@ def _allow_many_connections() -> None:
 
 def run(arguments: Sequence[str], invocation: Invocation) -> int:
     """Run one verb and return its exit code."""
-    # Imports make many objects and no garbage, and a last collection would only delay the exit.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # a last collection would only delay the exit
     _allow_many_connections()
     for signal_number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(signal_number) == signal.SIG_DFL:  # not under nohup

@@ -31,10 +31,14 @@ _ALIASES = ("ansible_become_pass", "ansible_private_key_file", "ansible_ssh_pass
 _IN_JOB_RECORDS = ("train_script", "train_requirements", "train_on_end", "train_image")
 
 
+def read_yaml(path: Path) -> Any:
+    return yaml.load(path.read_bytes(), _LOADER)
+
+
 def read_defaults(directory: Path) -> dict[str, Any]:
     path = directory / "defaults.yml"
     try:
-        return dict(yaml.load(path.read_bytes(), _LOADER) or {}) if path.exists() else {}
+        return dict(read_yaml(path) or {}) if path.exists() else {}
     except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a YAML mapping: {error}", "Write one `name: default` per line.") from None
 

@@ -81,9 +81,10 @@ def gather_members(context: RunContext, cluster: Cluster, files: list[str]) -> s
 
     The registry's node is asked first, since a login would give a removed node the operator's passwords.
     """
+    others = {node.name for node in cluster.nodes if node is not cluster.registry_node}
+    context.fleet.log_in_early(context.connector, others)
     gather_facts(context, cluster, files, {cluster.registry_node.name})
     skipped = membership.distrusted(cluster) - {cluster.registry_node.name}
-    others = {node.name for node in cluster.nodes if node is not cluster.registry_node}
     gather_facts(context, cluster, files, others - skipped)
     return skipped
 

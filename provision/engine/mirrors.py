@@ -3,8 +3,6 @@
 import functools
 import re
 
-import yaml
-
 from provision.config import settings
 from provision.engine.model import Node
 
@@ -13,7 +11,7 @@ _URL = re.compile(r"https?://[^/\s@#\"]+(/[!$-~]*)?")
 
 @functools.cache
 def _presets() -> dict[str, dict[str, str]]:
-    return dict(yaml.safe_load((settings.CORE / "presets.yml").read_bytes()))
+    return dict(settings.read_yaml(settings.CORE / "presets.yml"))
 
 
 @functools.cache

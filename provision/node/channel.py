@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import select
@@ -67,11 +68,12 @@ class Channel:
         os.set_blocking(self._outgoing, False)
 
     def load_agent(self) -> None:
+        read = functools.partial(self._read, timeout=_START_TIMEOUT_SECONDS)
         output = b""
         while not output.endswith(f"{loader.READY}\n".encode()):  # root's shell may print a banner first
-            output += wire.read_exactly(lambda size: self._read(size, _START_TIMEOUT_SECONDS), 1)
-        self.write(b"\n" + loader.payload())
-        wire.read_frame(lambda size: self._read(size, _START_TIMEOUT_SECONDS))
+            output += wire.read_exactly(read, 1)
+        self.write(b"\n")
+        loader.start_agent(self.write, read)
 
     def read_frame(self) -> frames.Frame | bytes:
         frame: frames.Frame | bytes = wire.read_frame(self._read)

@@ -7,7 +7,7 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
-from provision.node import facts, guard, lock
+from provision.node import agent_archive, facts, guard, lock
 from provision.node.link import Link
 from provision.node.state import State
 from provision.node.system import boot
@@ -85,6 +85,8 @@ class Requests(Provisioning):
         batch = overrides.without_bundled(self._machine, parse(items))
         overrides.adopt_proxy([item.resource for item in batch])
         guarded = converge(self._machine, batch)
+        if self._machine.run_options.operator:  # only a run that has the lock may write
+            agent_archive.update_cache()
         return {"guarded": guarded, "files": facts.read_files(files)}
 
     def probe(self, items: list[dict[str, Any]]) -> Probed:

@@ -24,7 +24,7 @@ from provision.node.slurm import leaving as slurm
 from provision.node.state import State
 from provision.node.system import docker, driver, storage
 from provision.node.usage import LEDGER_DIRECTORY
-from provision.shared import disk, paths, process
+from provision.shared import disk, loader, paths, process
 from provision.shared.errors import GpufabError
 from provision.shared.text import list_some
 
@@ -245,6 +245,7 @@ def forget(machine: Machine) -> None:
     for path in (guard.BOOT_LINK, guard.BOOT_UNIT, units.BOOT_LINK, units.BOOT_UNIT, claims.DRAIN, tickets.QUEUE):
         disk.remove(path)
     disk.remove(paths.MAINTENANCE_RECORD)
+    disk.remove(loader.AGENT_CACHE)
     deferrals.save([])
     if os.path.isdir(timer.RUNTIME):  # a run that began before its timer was stopped would write there again
         process.run(["systemctl", "stop", timer.SERVICE_UNIT, timer.TEST_UNIT])

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import zlib
-from typing import TYPE_CHECKING
+from typing import Callable
 
-if TYPE_CHECKING:
-    from pathlib import Path
+from provision.shared import paths, wire
 
 READY = "gpufab-is-ready"
-AGENT_ARCHIVE = "/usr/lib/gpufab/agent.bin"
+AGENT_ARCHIVE = "/usr/lib/gpufab/agent.bin"  # all modules, compiled for the timers
+AGENT_CACHE = f"{paths.RUNTIME}/agent.bin"  # for a node without timers, with the modules that bootstrap has compiled
 PYTHON_FLAGS = ("-I", "-S", "-B")
 # The files of entrypoints/job that every backend needs.
 RANK_ENTRYPOINTS = (
@@ -35,7 +36,7 @@ _SSH_ENTRYPOINTS = (
     *("stack_sampler.py", "stack_reader.py", "gpufab_stacks.py", "stacks_sitecustomize.py"),
 )
 _SENT_PACKAGES = ("shared", "node", "entrypoints/installer")
-_packing = threading.Lock()
+_packing = threading.RLock()
 
 # One line, because csh cannot take a line break in an argument. Nodes keep a copy for train_users,
 # so what it reads must stay as it is.
@@ -46,27 +47,16 @@ STUB = (
     "read = sys.stdin.buffer.read; exec(zlib.decompress(read(int(read(9)))))"
 )
 
-# Compiling is most of an agent's start. So a module comes from the archive that bootstrap has compiled for the timers,
-# if its source there is the same.
-_IMPORTER = """
+# The common start of every program that runs the agent. An archive is read whole, so it can be replaced at any time.
+IMPORTER = """
 import gc, importlib.machinery, importlib.util, marshal, sys
 
 gc.set_threshold(50000)  # imports make many objects, and no garbage
 
-def precompiled(sources):
-    try:
-        with open({archive!r}, "rb") as file:
-            _, magic = marshal.load(file)
-            archive = marshal.loads(file.read())
-        names = [name for name, source in archive["sources"].items() if sources.get(name) == source]
-        return {{name: archive["compiled"][name] for name in names if magic == importlib.util.MAGIC_NUMBER}}
-    except (OSError, EOFError, ValueError, TypeError, KeyError):
-        return {{}}
-
 class Importer:
-    sources = {sources!a}
-    entrypoints = {entrypoints!a}
-    compiled = precompiled(sources)
+    def __init__(self, agent_id, sources, entrypoints, compiled):
+        self.agent_id, self.sources, self.entrypoints, self.compiled = agent_id, sources, entrypoints, compiled
+        self.has_compiled = False
 
     def find_spec(self, name, path=None, target=None):
         if name in self.sources:
@@ -77,36 +67,76 @@ class Importer:
 
     def exec_module(self, module):
         name = module.__name__
-        if name in self.compiled:
-            exec(marshal.loads(self.compiled.pop(name)), module.__dict__)
-        else:
-            exec(compile(self.sources[name][1], name, "exec"), module.__dict__)
+        if name not in self.compiled:
+            self.compiled[name] = marshal.dumps(compile(self.sources[name][1], name, "exec"))
+            self.has_compiled = True
+        exec(marshal.loads(self.compiled[name]), module.__dict__)
 
-sys.meta_path.insert(0, Importer())
-import provision.node.server
-provision.node.server.enter(*sys.argv[1:])
-gc.freeze()
+def read_archive(path, wanted_id=None):
+    try:
+        with open(path, "rb") as file:
+            agent_id, magic = marshal.load(file)
+            if wanted_id in (None, agent_id):
+                archive = marshal.loads(file.read())
+                compiled = archive["compiled"] if magic == importlib.util.MAGIC_NUMBER else {}
+                return Importer(agent_id, archive["sources"], archive["entrypoints"], compiled)
+    except (OSError, EOFError, ValueError, TypeError, KeyError):
+        return None
+
+def enter(importer):
+    sys.meta_path.insert(0, importer)
+    import provision.node.server
+    provision.node.server.enter(*sys.argv[1:])
+    gc.freeze()
 """
 
+# Compiling is most of an agent's start, so it takes the modules that another release's archive has unchanged.
+_WHOLE_AGENT = """
+importer = Importer({agent_id!r}, {sources!a}, {entrypoints!a}, {{}})
+if stored := read_archive({archive!r}):
+    for name, code in stored.compiled.items():
+        if importer.sources.get(name) == stored.sources[name]:
+            importer.compiled[name] = code
+del stored
+enter(importer)
+"""
 
-def _root() -> Path:
-    """The package `provision` on the controller. On a node, no module has a file."""
-    from pathlib import Path
+_STORED_AGENT = """
+if importer := read_archive({archive!r}, {agent_id!r}) or read_archive({cache!r}, {agent_id!r}):
+    sys.stdout.buffer.write({found!r})
+    sys.stdout.flush()
+    enter(importer)
+else:
+    import zlib
+    sys.stdout.buffer.write({missing!r})
+    sys.stdout.flush()
+    exec(zlib.decompress(sys.stdin.buffer.read(int(sys.stdin.buffer.read(8)))))
+"""
+_FOUND, _MISSING = b"+", b"-"
 
-    return Path(__file__).parents[1]
+
+def _read(path: str) -> str:
+    """`path` is relative to the package `provision` on the controller. On a node, no module has a file."""
+    with open(os.path.join(_root(), path), encoding="utf-8") as file:
+        return file.read()
+
+
+def _root() -> str:
+    return os.path.dirname(os.path.dirname(__file__))
 
 
 @functools.lru_cache
 def _read_sources() -> dict[str, tuple[bool, str]]:
     root = _root()
-    paths = [root / "__init__.py", root / "entrypoints/__init__.py"]
+    files = ["__init__.py", "entrypoints/__init__.py"]
     for package in _SENT_PACKAGES:
-        paths += sorted((root / package).rglob("*.py"))
+        for directory, _, names in os.walk(f"{root}/{package}"):
+            files += [f"{directory[len(root) + 1 :]}/{name}" for name in names if name.endswith(".py")]
     sources = {}
-    for path in paths:
-        is_package = path.name == "__init__.py"
-        module = path.parent if is_package else path.with_suffix("")
-        sources[".".join(module.relative_to(root.parent).parts)] = (is_package, path.read_text("utf-8"))
+    for file in sorted(files):
+        *packages, name = f"provision/{file[:-3]}".split("/")
+        is_package = name == "__init__"
+        sources[".".join(packages if is_package else [*packages, name])] = (is_package, _read(file))
     return sources
 
 
@@ -117,7 +147,7 @@ def sources() -> dict[str, tuple[bool, str]]:
 
 @functools.lru_cache
 def _read_entrypoints() -> dict[str, str]:
-    return {name: (_root() / "entrypoints/job" / name).read_text("utf-8") for name in _SSH_ENTRYPOINTS}
+    return {name: _read(f"entrypoints/job/{name}") for name in _SSH_ENTRYPOINTS}
 
 
 def entrypoints() -> dict[str, str]:
@@ -125,14 +155,41 @@ def entrypoints() -> dict[str, str]:
     return getattr(__spec__.loader, "entrypoints", None) or _read_entrypoints()
 
 
+def agent_id() -> str:
+    """A hash of the agent's code."""
+    with _packing:  # or each node's thread would read the sources
+        return getattr(__spec__.loader, "agent_id", None) or _hash_sources()
+
+
+@functools.lru_cache
+def _hash_sources() -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    for name, text in [*((name, text) for name, (_, text) in sources().items()), *entrypoints().items()]:
+        digest.update(f"{name}\0{text}\0".encode())
+    return digest.hexdigest()
+
+
 @functools.lru_cache
 def program() -> str:
     """The whole agent as one Python file."""
-    return _IMPORTER.format(archive=AGENT_ARCHIVE, sources=sources(), entrypoints=entrypoints())
+    contents = {"agent_id": agent_id(), "sources": sources(), "entrypoints": entrypoints()}
+    return IMPORTER + _WHOLE_AGENT.format(archive=AGENT_ARCHIVE, **contents)
+
+
+def start_agent(write: Callable[[bytes], object], read: Callable[[int], bytes]) -> None:
+    """Send STUB what it reads after the line that answers READY. The code is sent only if the node has no copy."""
+    answers = {"found": _FOUND, "missing": _MISSING}
+    stored = _STORED_AGENT.format(agent_id=agent_id(), archive=AGENT_ARCHIVE, cache=AGENT_CACHE, **answers)
+    write(packed(IMPORTER + stored))
+    if wire.read_exactly(read, 1) == _MISSING:
+        write(payload())
+    wire.read_frame(read)  # the stub reads through a buffer, so no request may follow until this first heartbeat
 
 
 def payload() -> bytes:
-    """What STUB reads after the line that answers READY: a length, and the program."""
+    """The whole agent, as STUB reads it."""
     with _packing:  # or each node's thread would make its own
         return _payload()
 

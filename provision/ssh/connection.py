@@ -54,6 +54,11 @@ class Connector:
     def user(self, login: Login) -> str:
         return self.route(login).user
 
+    def has_password(self, login: Login) -> bool:
+        """Whether there is one to give the node, at the login or to sudo."""
+        login = self._for_current_user(login)
+        return any((self._access.password, self._access.sudo_password, login.password, login.become_password))
+
     def open(self, name: str, login: Login, silence_timeout: int | None = None) -> Connection:
         route = self.route(login)
         login = self._for_current_user(login)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import ipaddress
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,10 +16,10 @@ from provision.config.site import secret_sources
 from provision.shared.errors import GpufabError, InputError
 from provision.shared.fan_out import on_each
 from provision.shared.text import list_some
+from provision.ssh.greeting import Greeting
 
 if TYPE_CHECKING:
     from provision.ssh import Connector, Session
-    from provision.ssh.greeting import Greeting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Member:
     settings: Settings
     takes_jobs: bool
     former_names: Sequence[str] = ()
-    greeting: "Greeting | None" = None
+    greeting: Greeting | None = None
 
 
 class Fleet:
@@ -179,6 +180,17 @@ class Fleet:
     def open(self, connector: "Connector", name: str) -> "Session":
         self.sessions[name] = self.log_in(connector, name)
         return self.sessions[name]
+
+    def log_in_early(self, connector: "Connector", names: Iterable[str]) -> None:
+        """Start logins in the background, for `log_in` to take, before it is known which nodes have been removed.
+
+        A login by key gives a node nothing that it could use elsewhere. Any that might give it a password is left out.
+        """
+        for name in names:
+            login = self.logins[name]
+            if name not in connector.pins.removed and not connector.has_password(login):
+                start = functools.partial(self.start_session, connector, name, login, self.silence_timeout(name))
+                self._greetings[name] = Greeting(start, reads_stamp=False)
 
     def log_in(self, connector: "Connector", name: str) -> "Session":
         """A session that the caller must close."""

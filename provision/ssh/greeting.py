@@ -1,4 +1,4 @@
-"""The first login to each node, which reads its stamp. It runs in the background, and the command reuses it."""
+"""The first login to each node, which may read its stamp. It runs in the background, and the command reuses it."""
 
 import threading
 import time
@@ -18,7 +18,8 @@ _POLL_SECONDS = 0.01
 
 
 class Greeting:
-    def __init__(self, log_in: Callable[[], "Session"]) -> None:
+    def __init__(self, log_in: Callable[[], "Session"], reads_stamp: bool = True) -> None:
+        self._reads_stamp = reads_stamp
         self.stamp: Stamp | None = None
         self.error: Exception | None = None
         self.session: Session | None = None
@@ -31,7 +32,7 @@ class Greeting:
     def _run(self, log_in: Callable[[], "Session"]) -> None:
         try:
             self.session = log_in()
-            if not self._is_closed:
+            if self._reads_stamp and not self._is_closed:
                 self.stamp = Stamp.parse(self.session.call(Call(Cluster.stamp)))
         except Exception as error:  # `take` raises it in the command's own thread
             self.error = error

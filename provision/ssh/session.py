@@ -12,7 +12,7 @@ import paramiko
 
 from provision.shared import wire
 from provision.shared.errors import GpufabError
-from provision.shared.loader import PYTHON_FLAGS, STUB, payload
+from provision.shared.loader import PYTHON_FLAGS, STUB, start_agent
 from provision.shared.protocol import frames
 from provision.shared.protocol.call import Call
 from provision.shared.protocol.events import NodeEvent, OnEvent
@@ -55,9 +55,7 @@ class Session:
             if loader.NO_PYTHON in output:
                 raise loader.NoPythonError(python, output)
         self._channel.settimeout(self._silence_timeout)
-        self._send(payload())
-        # The stub reads through a buffer, so no request may follow until the first heartbeat.
-        wire.read_frame(self._channel.recv)
+        start_agent(self._send, self._channel.recv)
         _log.info("%s: the agent has started under %s", self.connection.name, python)
 
     def call(self, call: Call[R], on_event: OnEvent | None = None, uploads: Mapping[str, Upload] | None = None) -> R:

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
+from provision.role import Gpu, GpufabError, read_yaml
 
-from provision.role import Gpu, GpufabError
-
-TABLE = yaml.safe_load((Path(__file__).parent / "bases.yml").read_text("utf-8"))
+TABLE = read_yaml(Path(__file__).with_name("bases.yml"))
 
 
 def _fits(row: Mapping[str, Any], gpu: Gpu) -> bool:

@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
+from provision.role import Cluster, MirroredImage, Node, mirror, read_yaml
 
-from provision.role import Cluster, MirroredImage, Node, mirror
-
-RELEASES = yaml.safe_load((Path(__file__).parent / "releases.yml").read_text("utf-8"))
+RELEASES = read_yaml(Path(__file__).with_name("releases.yml"))
 DIRECTORY = "kubernetes"  # in the registry
 PLUGIN = "k8s-device-plugin"
 _PROGRAMS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy")

@@ -4,7 +4,6 @@ import hashlib
 import re
 from typing import Any
 
-from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from provision.role import Cluster, Node, kubernetes_name, paths
@@ -101,5 +100,7 @@ def _patches(node: Node) -> dict[str, Any]:
 
 
 def _public_key_hash(certificate: str) -> str:
+    from cryptography import x509  # late, since every bootstrap imports this role for its phases
+
     key = x509.load_pem_x509_certificate(certificate.encode()).public_key()
     return f"sha256:{hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).hexdigest()}"

@@ -5,9 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from provision.role import Cluster, Node, paths, slurm_control_node
+from provision.role import Cluster, Node, paths, read_yaml, slurm_control_node
 
 ROLE = "slurm"
 CLUSTER_NAME = "gpufab"
@@ -22,7 +20,7 @@ QUEUE = f"{paths.SLURM_DATA}/queue"
 
 @functools.cache
 def releases() -> dict[str, Any]:
-    return dict(yaml.safe_load(Path(__file__).with_name("releases.yml").read_bytes()))
+    return dict(read_yaml(Path(__file__).with_name("releases.yml")))
 
 
 def members(cluster: Cluster) -> list[Node]:

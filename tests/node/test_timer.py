@@ -1,13 +1,11 @@
 """The installed agent, and the isolation of a tick's steps."""
 
 import fcntl
-import importlib.util
 import json
 import marshal
 import os
 import signal
 import subprocess
-import sys
 import threading
 import types
 from pathlib import Path
@@ -16,7 +14,7 @@ import pytest
 
 from provision.node.resources.agent import InstalledAgent
 from provision.node.timer import tick
-from provision.shared import disk, loader
+from provision.shared import disk
 from provision.shared.errors import GpufabError
 
 
@@ -77,27 +75,6 @@ def test_the_installed_agent_is_private_and_settled(installed):
     assert installed.read(None) is None
     assert {os.stat(path).st_mode & 0o077 for path in (installed.program, installed.archive)} == {0}
     assert "tick" in subprocess.run([installed.program], capture_output=True, text=True).stderr
-
-
-def start_agent(archive):
-    """An agent that is given no request exits at once."""
-    program = loader.program().replace(repr(loader.AGENT_ARCHIVE), repr(str(archive)), 1)
-    argv = [sys.executable, *loader.PYTHON_FLAGS, "-c", loader.STUB, ""]
-    return subprocess.run(argv, input=b"\n" + loader.packed(program), capture_output=True)
-
-
-@pytest.mark.parametrize("difference", ["none", "source", "python", "truncated", "layout"])
-def test_an_agent_takes_a_compiled_module_only_if_the_source_and_python_are_the_same(tmp_path, difference):
-    name = "provision.node.server"
-    source = (False, "# another release") if difference == "source" else loader.sources()[name]
-    magic = b"old" if difference == "python" else importlib.util.MAGIC_NUMBER
-    contents = {
-        "sources": {name: source},
-        "compiled": {name: marshal.dumps(compile("raise SystemExit(7)", "", "exec"))},
-    }
-    data = marshal.dumps(("", magic)) + marshal.dumps({} if difference == "layout" else contents)
-    (tmp_path / "agent.bin").write_bytes(data[:-9] if difference == "truncated" else data)
-    assert start_agent(tmp_path / "agent.bin").returncode == (7 if difference == "none" else 0)
 
 
 def test_after_an_upgrade_of_python_it_still_runs_and_is_compiled_again(installed):

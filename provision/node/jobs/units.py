@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import hashlib
 import os
 import shlex
 import shutil
@@ -51,7 +50,7 @@ def is_up(kind: str, job: str) -> bool:
 
 def agent_id() -> str:
     """It takes the place of the job in the name of a standby unit, which serves all jobs of one release."""
-    return hashlib.sha256(loader.program().encode()).hexdigest()[:16]
+    return loader.agent_id()[:16]
 
 
 def _agent_argv(purpose: str) -> list[str]:
