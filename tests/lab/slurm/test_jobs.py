@@ -272,6 +272,7 @@ def test_an_inventory_with_only_a_login_node_is_enough_and_unshared_storage_is_n
             assert ("before it wrote to" in done.err) == (nodes == "node1"), repr(done)
     finally:
         site.sh("node2", "mv /etc/gpufab.aside /etc/gpufab")
+        (bob.folder / "inventory.yml").unlink()
     assert "bob" not in site.sh("node2", "journalctl -q -t sudo || true")
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from provision.lab.waiting import wait_until
+from tests.lab.harness import read_until
 from tests.lab.slurm.cluster import as_user, await_job, job_state, sbatch
 from tests.standins import clear_xids, plant_xid
 
@@ -141,6 +142,23 @@ def test_a_line_that_slurm_rejects_is_undone(site, set_slurm, line):
     assert "undone" in failure["message"]
     assert job_state(site, job)[0] == "RUNNING"
     assert as_user(site, "alice", "srun -N2 hostname | sort", "node2").split() == site.names
+
+
+def test_a_rolling_reboot_waits_for_the_running_job_and_keeps_the_queue(site):
+    everything = "-N2 --gpus-per-node 2 --no-requeue"
+    running = sbatch(site, "alice", everything, "until [ -e go-on ]; do sleep 0.2; done")
+    await_job(site, running, "RUNNING")
+    queued = sbatch(site, "bob", everything, "srun true")
+    process = site.start("gpufab", "reboot")
+    read_until(process, f"node2: waiting for Slurm job {running} (alice)")
+    site.sh("node2", "systemctl start gpufab-health.service")  # which also gives Slurm the node's drain
+    assert node_state(site, "node2") == ("draining", "gpufab upgrade or reboot")
+    (site.lab.shared / "alice/go-on").touch()
+    assert site.finish(process).out.count("has passed its checks") == 2
+    await_job(site, queued, "COMPLETED")
+    assert site.sh("node1", f"sacct -nPX -j {running} -o state") == "COMPLETED"
+    for name in site.names:
+        await_return(site, name, "idle")
 
 
 def test_the_cluster_and_its_queue_come_back_after_a_power_cut(site):

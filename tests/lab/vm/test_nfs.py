@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab.harness import NET, NO_DOCKER, fresh_site
+from tests.lab.harness import NET, NO_DOCKER, fresh_site, read_until
 from tests.lab.vm.guests import DOCKER_ROLES, SLOW, docker_site
 
 pytestmark = pytest.mark.heavy
@@ -97,6 +97,17 @@ class TestCluster:
         seen = site.sh("node1", "docker exec horovod-env sh -c '! touch /sets/x && ls /shared/from-*'")
         assert seen.split() == ["/shared/from-node1", "/shared/from-node2"]
         assert errors(site.run("gpufab", *DOCTOR)) == []
+
+    def test_the_server_is_rebooted_only_when_the_jobs_of_other_nodes_have_ended(self, site):
+        line = "echo ready; until [ -e /shared/go ]; do sleep 1; done"
+        job = site.submit("--np", "1", "--limit", "node1", "--command", line)
+        site.await_log(job, "] ready")
+        process = site.start("gpufab", "reboot", "--limit", "node2")
+        read_until(process, f"waiting for job {job} (ops), since node2 exports /shared")
+        site.sh("node2", "touch /shared/go")
+        site.finish(process)
+        assert site.jobs()[job]["state"] == "succeeded"
+        site.wait_for("node1", "rm /shared/go")
 
     def test_jobs_and_the_workspace_never_see_the_disk_beneath_a_missing_mount(self, site):
         site.sh("node1", "docker stop -t 0 horovod-env; umount /shared")
