@@ -14,7 +14,8 @@ import os, sys
 from processes import Program, stop_event
 program = Program([os.fsencode(word) for word in sys.argv[2:]], os.environb, stop_event())
 program.exited.wait()
-print("ended:", program.code, program.await_children(int(sys.argv[1]), lambda _: None))
+warning = program.await_children(int(sys.argv[1]), lambda _: None)
+print("ended:", program.code, warning)
 """
 SAVER = """
 import signal, sys, time
@@ -50,6 +51,18 @@ def test_a_child_that_ignores_sigterm_is_killed_and_reported():
     (ended,) = supervised("sh", "-c", "trap '' TERM; sleep 1000 &", grace=1)
     assert "sleep (pid" in ended
     assert ended.endswith("was killed")
+
+
+def test_a_checkpoint_that_grows_outlasts_the_grace_period(tmp_path):
+    script = f"(for n in $(seq 25); do echo $n; sleep 0.2; done) > {tmp_path}/model.pt.tmp &"
+    assert supervised("sh", "-c", script, grace=2) == ["ended: 0"]
+    assert (tmp_path / "model.pt.tmp").read_text().endswith("25\n")
+
+
+def test_a_checkpoint_that_is_cut_short_fails_the_program(tmp_path):
+    (ended,) = supervised("sh", "-c", f"sleep 1000 > {tmp_path}/model.pt &", grace=1)
+    assert ended.startswith("ended: 1 sleep")
+    assert ended.endswith(f"while it was writing {tmp_path}/model.pt")
 
 
 def test_stop_reaches_the_child_of_a_wrapper_that_dies_and_its_output_gets_through_a_pipe():

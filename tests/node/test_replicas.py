@@ -1,5 +1,6 @@
 """A replica holds whole checkpoints, soon after they are saved."""
 
+import contextlib
 import random
 import shutil
 
@@ -37,6 +38,25 @@ def test_logs_that_never_stop_growing_do_not_prevent_a_replica(job):
     assert "from the replica on node3" in restart_without(job, "node1")
     assert job.files("node2")["model.pt"] == "1"
     assert job.files("node2")["train.log"].startswith("line\n")
+
+
+def test_results_that_are_written_like_logs_get_a_replica_without_any_checkpoint(job):
+    job.write("node1", "results.jsonl", "{}\n")
+    job.run_for(305)
+    assert "from the replica on node3" in restart_without(job, "node1")
+    assert job.files("node2") == {"results.jsonl": "{}\n"}
+
+
+@pytest.mark.parametrize(("name", "is_needed"), [("shard-1.jsonl", True), ("metrics.jsonl", False), ("a.log", False)])
+def test_a_node_is_needed_for_its_results_but_not_for_its_logs(nodes, name, is_needed):
+    job = nodes.job()
+    job.start("node1", "node2")
+    job.write("node1", "model.pt", "1")
+    job.write("node2", name, "line\n")
+    job.end()
+    nodes.power_off("node2")
+    with pytest.raises(OutputShortage, match="are on node2") if is_needed else contextlib.nullcontext():
+        job.start("node1")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from reporters import reporter_for
 from streams import Copier, Log, raw
 from supervision import Supervised
 
+_TOLD_TO_STOP = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _WRAPPER = """#!{python} -ES
 import sys
 sys.path[0] = {entrypoints!r}
@@ -62,10 +64,10 @@ def with_ranks(report: dict[str, Any]) -> dict[str, Any]:
     warnings = [report["warning"]]
     warnings += [f"rank {other['rank']}: {other['warning']}" for other in job_files.reports() if other["warning"]]
     rank = failed_rank()
-    if rank and report["code"] == 1:  # torchrun's code for every failure
-        report = {name: rank[name] for name in report}
-    elif rank and not report["code"]:
+    if rank and report["code"] == 0 and rank["victim"] and rank["code"] in _TOLD_TO_STOP:  # as by `timeout`
         warnings.append(f"rank {rank['rank']} exited with code {rank['code']}, but the command exited with 0")
+    elif rank and report["code"] in (0, 1):  # a pipe hides torchrun's code, which is 1 for every failure
+        report = {name: rank[name] for name in report}
     return {**report, "warning": "; ".join(filter(None, warnings))}
 
 
@@ -86,9 +88,9 @@ def run(job: Job, is_driver: bool) -> int:
     await_exit(command.program, reporter.node_log)
     report = with_ranks({"rank": NO_RANK, **command.finish("command", job.grace)})
     reporter.report("command", **report, ends_job=is_driver)
-    if command.program.code:
+    if report["code"]:
         command.program.all_exited.wait()
-    return command.program.code
+    return command.program.code or int(report["code"])
 
 
 def main() -> int:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import os
+import re
 import signal
+import stat
 import subprocess
 import threading
 import time
@@ -19,6 +22,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.2
 _QUIET_SECONDS = 3  # helpers such as multiprocessing's end by themselves within this
+_CHECKPOINT_FILE = re.compile(r"(?i)\.(pt|pth|bin|ckpt|safetensors|distcp|npz|npy|pkl|h5|keras|msgpack)([._-][^/]*)?$")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,18 @@ def descendants() -> list[Process]:
                 name = head.partition("(")[2]
                 processes.append(Process(pid, int(parent), int(session), name, argv, _opened(pid, 0), outputs))
     return below({os.getpid()}, processes)
+
+
+def checkpoints_being_written() -> dict[str, int]:
+    """The files with a checkpoint's suffix that any process below this one has open for writing, and their sizes."""
+    sizes = {}
+    for process in descendants():
+        for link in glob.glob(f"/proc/{process.pid}/fd/*"):
+            with contextlib.suppress(OSError):  # it has been closed meanwhile
+                path = os.readlink(link)
+                if os.lstat(link).st_mode & stat.S_IWUSR and _CHECKPOINT_FILE.search(path):
+                    sizes[path] = os.stat(link).st_size
+    return sizes
 
 
 def below(pids: Collection[int], processes: Sequence[Process]) -> list[Process]:
@@ -173,13 +189,14 @@ class Program:
         """Once the program has exited: wait for what it left running. Returns a warning if any had to be ended.
 
         They may be saving, with no handler for SIGTERM. So they have the grace period before the signal, and again
-        after it. When the job is being stopped, the coordinator enforces the timeout.
+        after it. If that cuts a checkpoint short, `code` is set. During a stop, the coordinator enforces the timeout.
         """
         if self.all_exited.wait(min(_QUIET_SECONDS, grace)) or not (left := descendants()):
             return ""
         if not self._stop_requested.is_set():
             say(f"waiting up to {grace} s for {_describe(left)}, which it left running")
-        if self.all_exited.wait(max(grace - _QUIET_SECONDS, 0)) or not (left := descendants()):
+        unfinished = self._await_save(grace, first_wait=grace - _QUIET_SECONDS)
+        if not (left := descendants()):
             return ""
         if self._stop_requested.is_set():
             self.all_exited.wait()
@@ -191,5 +208,20 @@ class Program:
             warning = f"{_describe(left)} was still running {grace} s after SIGTERM, and was killed"
             for process in left:
                 send_signal(process.pid, signal.SIGKILL)
+        if unfinished:
+            warning += f" while it was writing {unfinished[0]}"
+            self.code = 1
         say(warning)
         return warning
+
+    def _await_save(self, grace: int, first_wait: int) -> list[str]:
+        """Wait until all have exited, or no checkpoint has grown for `grace` seconds. Returns those that are open."""
+        deadline = time.monotonic() + first_wait
+        sizes: dict[str, int] = {}
+        while not self.all_exited.wait(_POLL_SECONDS):
+            earlier, sizes = sizes, checkpoints_being_written()
+            if sizes != earlier:
+                deadline = time.monotonic() + grace
+            if time.monotonic() >= deadline:
+                return sorted(sizes)
+        return []

@@ -39,12 +39,13 @@ def run(job: Job, rank: int) -> int:
     copiers = [Copier(log, job.hidden)] if job.hidden or log.label else []
     job.save_context(rank, env)
     script = Supervised(job.argv(env), job.with_hooks(env), log=log, copiers=copiers)
-    reporter.report(str(rank), rank=rank, **script.finish(str(rank), job.grace))
-    if script.program.code and job.in_pod:
+    report = script.finish(str(rank), job.grace)
+    reporter.report(str(rank), rank=rank, **report)
+    if report["code"] and job.in_pod:
         script.delay_failure()
-    elif script.program.code:
+    elif report["code"]:
         script.program.all_exited.wait()
-    return script.program.code
+    return int(report["code"])
 
 
 def await_coordinator(job: Job, code: int) -> None:

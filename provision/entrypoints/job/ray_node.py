@@ -24,6 +24,11 @@ from streams import masked, say
 LOG = 1
 JOIN_SECONDS = 300
 FIRST_WITH_TOKENS = (2, 52)
+NOT_USABLE = 127  # as for a launcher that is missing, the job is not restarted
+_NO_TOKENS = (
+    "this Ray has no authentication, so whoever reaches its port could run code as you. Use Ray 2.52 or later, "
+    "or accept that with --env GPUFAB_RAY_WITHOUT_TOKEN=1."
+)
 # `ray start` has no option against the client server, which would listen on the node's address.
 _RAY = """
 import sys, ray._private.node, ray.scripts.scripts
@@ -72,12 +77,13 @@ def main() -> None:
     nodes, head, raylet_port, *options = sys.argv[1:]
     job = Job()
     env = job.environment(os.environb)
+    if not has_tokens() and env.get(b"GPUFAB_RAY_WITHOUT_TOKEN") != b"1":
+        say(LOG, _NO_TOKENS)
+        sys.exit(NOT_USABLE)
     with tempfile.TemporaryFile("a+b") as output:  # Ray's advice on starting a cluster by hand would mislead
         if "--head" not in options:
             await_head(head, int(raylet_port))
             run_ray(job, options, env, output)
-        if not has_tokens():
-            say(LOG, "this Ray has no authentication, so whoever reaches its port can run code. Use 2.52 or later.")
         threading.Thread(target=run_ray, args=(job, options, env, output), daemon=True).start()
         await_head(head, int(raylet_port))
         try:

@@ -40,10 +40,11 @@ class Supervised:
     def finish(self, name: str, grace: int) -> dict[str, Any]:
         """Wait for the program, and after a success for what it left running. Returns the fields of its report."""
         self.program.exited.wait()
-        code, warning = self.program.code, ""
-        if not code:
+        warning = ""
+        if not self.program.code:
             with job_files.marker(f"{name}.finishing"):
                 warning = self.program.await_children(grace, self._log.say)
+        code = self.program.code
         last_output = self._last_output()
         if self._log.lost_bytes:
             loss = f"{self._log.lost_bytes} bytes of its log could not be written, because the disk was full"

@@ -6,6 +6,7 @@ real end, and it and the command decide what follows. So the report is only `pro
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shutil
 import sys
@@ -20,6 +21,10 @@ from streams import Copier, Log
 from supervision import Supervised, await_saving_ranks
 
 FIRST_NODE_SECONDS = 1
+CUT_OFF = (
+    "this torchrun spans one node, so each node of the job would train a model of its own. Remove --standalone and "
+    "--nnodes=1. If that is what you want, run `env -u PYTHON_EXEC torchrun ...`."
+)
 
 
 def launchers_python() -> str:
@@ -51,6 +56,10 @@ def copiers(job: Job, log: Log) -> list[Copier]:
 def run(job: Job, rank: int, world: int) -> int:
     reporter = reporter_for(job)
     log = reporter.rank_log(rank, node_output())
+    if is_cut_off():
+        log.say(CUT_OFF)
+        reporter.report(str(rank), rank=rank, code=2, victim=False, disk_full=False, warning="", provisional=True)
+        return 2
     if rank == 0:
         warn_of_size(job, world, log)
         warn_of_tcp(job, log)
@@ -58,10 +67,29 @@ def run(job: Job, rank: int, world: int) -> int:
     argv = [os.fsencode(word) for word in (launchers_python(), *sys.argv[1:])]
     job.save_context(rank, env)
     script = Supervised(argv, job.with_hooks(env), log=log, copiers=copiers(job, log))
-    reporter.report(str(rank), rank=rank, **script.finish(str(rank), job.grace), provisional=True)
-    if script.program.code:
+    report = script.finish(str(rank), job.grace)
+    reporter.report(str(rank), rank=rank, **report, provisional=True)
+    if report["code"]:
         script.delay_failure()
-    return script.program.code
+    return int(report["code"])
+
+
+def is_cut_off() -> bool:
+    """Scripts often set NNODES themselves, but not PET_NNODES."""
+    return os.environ.get("GROUP_WORLD_SIZE") == "1" and os.environ.get("PET_NNODES", "1") != "1"
+
+
+def forget_earlier_ranks() -> None:
+    """Only the latest start of the latest torchrun counts, and it may have other ranks than the one before."""
+    this_start = f"{os.getppid()} {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    with open(job_files.RUN / "torchrun-start", "a+") as latest:
+        fcntl.flock(latest, fcntl.LOCK_EX)
+        latest.seek(0)
+        if latest.read() != this_start:
+            for report in job_files.RUN.glob("[0-9]*.exit"):
+                report.unlink(missing_ok=True)
+            latest.truncate(0)
+            latest.write(this_start)
 
 
 def warn_of_size(job: Job, world: int, log: Log) -> None:
@@ -82,7 +110,7 @@ def main() -> int:
     if "TORCHELASTIC_RUN_ID" not in os.environ:  # some shell scripts have a PYTHON_EXEC of their own
         os.execv(default_python(), [default_python(), *sys.argv[1:]])
     job, rank, world = Job(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    (job_files.RUN / f"{rank}.exit").unlink(missing_ok=True)  # of an earlier torchrun, or before its restart
+    forget_earlier_ranks()
     with job_files.marker(f"{rank}.running"):
         code = run(job, rank, world)
     if code:

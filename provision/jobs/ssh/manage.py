@@ -91,7 +91,7 @@ def wait_until_idle(client: JobClient, nodes: Sequence[str], seconds: int | None
     began = client.clock.monotonic()
     busy: dict[str, list[str]] = {name: [] for name in nodes}
     while True:
-        claims, errors = client.ask(busy, lambda _: Call(Maintenance.claims))
+        claims, errors = client.ask(busy, lambda _: Call(Maintenance.running_jobs))
         busy = {name: claims.get(name, jobs) for name, jobs in busy.items() if name in errors or claims[name]}
         waited = client.clock.monotonic() - began
         if not busy or (seconds is not None and waited >= seconds):

@@ -81,8 +81,8 @@ class Requests(Maintenance):
         if found := slurm.find(node):
             slurm.undrain(found)
 
-    def claims(self) -> list[str]:
-        return [claim["job"] for claim in claims.held()]
+    def running_jobs(self) -> list[str]:
+        return busy.scheduled_jobs()
 
     def workloads(self, node: str, is_thorough: bool) -> Workloads:
         statuses = {}
@@ -91,7 +91,7 @@ class Requests(Maintenance):
                 status = job_status.read(job, THIS_NODE)
                 if status["leading"] or (status["record"] and not status["record"]["outcome"]):
                     statuses[job] = status
-        held = self.claims()
+        held = [claim["job"] for claim in claims.held()]
         others = []
         if is_thorough:
             scheduled = {*(f"job {job}" for job in held), *membership.user_pods()}

@@ -75,7 +75,8 @@ class Maintenance(Protocol):
     def undrain(self, *, node: str) -> None:
         """End only the drains that `drain` made."""
 
-    def claims(self) -> list[str]: ...
+    def running_jobs(self) -> list[str]:
+        """Those of all schedulers."""
 
     def workloads(self, *, node: str, is_thorough: bool) -> Workloads:
         """`others` and `inhibitors` are looked for only if it `is_thorough`."""

@@ -148,12 +148,14 @@ def test_the_rank_at_fault_under_a_commands_torchrun_is_named_and_the_job_restar
 
 
 @pytest.mark.heavy
-def test_a_command_decides_what_a_ranks_failure_means_and_keeps_its_redirections(project):
+def test_a_command_keeps_its_redirections_and_cannot_hide_a_failure_unless_it_tries_again(project):
     project.write("fails.py", "import sys\nprint('to the file')\nsys.exit(7)")
     line = "torchrun fails.py >kept.log 2>/dev/null; sed 's/^/kept: /' kept.log"
-    done = project.train("--np", "1", "--command", line)
+    done = project.train("--np", "1", "--command", line, code=7)
     assert "[node1 command] kept: to the file" in done.out
-    assert "rank 0 exited with code 7, but the command exited with 0" in done.err
+    assert "rank 0 on node1 exited with code 7" in done.err
+    project.write("ends.py", "")
+    project.train("--np", "2", "--nodes", "1", "--command", "torchrun fails.py || torchrun --nproc_per_node 1 ends.py")
 
 
 @pytest.mark.heavy
@@ -168,10 +170,9 @@ def test_flags_that_keep_torchrun_from_the_jobs_world_are_pointed_out(project):
     project.write("ends.py", "")
     done = project.train("--np", "2", "--command", "torchrun --nproc_per_node 1 ends.py")
     assert "this torchrun has a world of 1, but the job has 2 ranks" in done.out
-    process = project.start("--np", "4", "--command", "torchrun --standalone ends.py")
-    read_until(process, "torchrun has --standalone")
-    process.send_signal(signal.SIGINT)
-    project.site.finish(process, 130)
+    alone = "torchrun --standalone --nnodes=1 ends.py"
+    assert "would train a model of its own" in project.train("--np", "4", "--command", alone, code=2).err
+    project.train("--np", "4", "--command", f"env -u PYTHON_EXEC {alone}")
 
 
 SAVES_WHEN_TOLD = """

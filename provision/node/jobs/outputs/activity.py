@@ -14,7 +14,7 @@ from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 from provision.node.jobs.outputs.tree import Tree
 from provision.node.system import docker
 from provision.shared import disk, paths
-from provision.shared.jobs.outputs.files import WEIGHTS, is_log_by_name
+from provision.shared.jobs.outputs.files import WEIGHTS, is_dispensable, is_log_by_name
 from provision.shared.jobs.outputs.versions import DIRECTORY, FILE, OUTPUT, WORKDIR, Manifest, Version
 from provision.shared.jobs.plan import CODE, container_name
 
@@ -101,9 +101,13 @@ def checkpoint_key(written: Mapping[str, Version], deleted: Sequence[str], patte
     return hashlib.sha256(json.dumps([ids, sorted(deleted)]).encode()).hexdigest()
 
 
-def is_idle(manifest: Manifest, logs: Collection[str], patterns: Sequence[str]) -> bool:
+def is_idle(manifest: Manifest, patterns: Sequence[str]) -> bool:
     """Whether the job could continue without this copy, and lose only logs."""
-    changed = {path: version for path, version in manifest.files.items() if version.is_changed and path not in logs}
+    changed = {
+        path: version
+        for path, version in manifest.files.items()
+        if version.is_changed and not is_dispensable(path, patterns)
+    }
     return not checkpoint_key(changed, manifest.deleted, patterns)
 
 

@@ -115,7 +115,7 @@ class Requests(OutputQueries):
         printed = sum(map(os.path.getsize, glob.glob(f"{paths.job(job)}/logs/*/*.log")))
         report: OutputActivity = {
             "key": activity.checkpoint_key(written, manifest.deleted, patterns),
-            "is_idle": activity.is_idle(manifest, logs, patterns),
+            "is_idle": activity.is_idle(manifest, patterns),
             "problem": problem,
             "ranks": running.ranks,
             "files": len(written),
@@ -146,10 +146,9 @@ class Requests(OutputQueries):
             }
             with contextlib.suppress(PermissionError):
                 trees.flush(map(tree.real, changed))
-        logs = {path for path in changed if is_log_by_name(path, patterns)}
         return {
             "changed": sorted(changed),
-            "is_idle": activity.is_idle(manifest, logs, patterns),
+            "is_idle": activity.is_idle(manifest, patterns),
             "has_files": any(version.kind != DIRECTORY for version in manifest.files.values()),
             "unreadable": scan.unreadable,
         }

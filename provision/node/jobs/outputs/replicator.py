@@ -64,6 +64,7 @@ class Replicator:
         self._stored_key: Sequence[str] | None = untouched if self._entry.began_empty else None  # the replica's key
         self._trusted_key = untouched if carried.is_from_replica else None
         self._copied_key: Sequence[str] | None = None
+        self._began = clock()
         self._committed_at = self._retry_at = 0.0
         self._pending_since: float | None = None
         self._delay_reason = ""
@@ -134,7 +135,8 @@ class Replicator:
         required = self._timer.required(now)
         if key == self._stored_key:
             self._pending_since = None
-            is_due = bool(self._committed_at) and now - self._committed_at > _LOG_REFRESH_SECONDS
+            has_results = bool(self._committed_at) or not all(reply["is_idle"] for reply in replies.values())
+            is_due = has_results and now - (self._committed_at or self._began) > _LOG_REFRESH_SECONDS
         else:
             self._pending_since = self._pending_since or now
             is_due = now - self._committed_at >= self._spec.replica_quiet_seconds / 2 or not self._committed_at

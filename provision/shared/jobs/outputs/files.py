@@ -16,12 +16,12 @@ CHUNK = 1 << 20
 
 SET_ASIDE = "set-aside"
 _LOG_NAME = re.compile(
-    r".*\.(log(\.\d+)?|out|err|jsonl|csv|tsv|wandb|png|jpg|svg|html|lock|db|db-journal|db-wal|db-shm)"
+    r".*\.(log(\.\d+)?|out|err|wandb|lock)"
     r"|.*tfevents.*|(.*[._-])?(logs?|stdout|stderr|metrics|heartbeat)([._-][^/]*)?",
     re.IGNORECASE,
 )
-
-
+# They change as often as logs do, but they may be what the job is run for.
+_DATA_NAME = re.compile(r".*\.(jsonl|csv|tsv|png|jpg|svg|html|db|db-journal|db-wal|db-shm)", re.IGNORECASE)
 _TRACKER_DIRECTORIES = {"wandb", "mlruns", "swanlog", ".aim", ".neptune"}
 WEIGHTS = re.compile(r".*\.(pt|pth|bin|ckpt|safetensors|distcp|npz|npy|pkl|pickle|h5|keras|msgpack|tar|index|data-.*)")
 
@@ -52,6 +52,13 @@ def file_digest(real: str) -> str:
 
 
 def is_log_by_name(path: str, patterns: Sequence[str]) -> bool:
+    """Whether the file is no part of a checkpoint."""
+    name = os.path.basename(path)
+    return is_dispensable(path, patterns) or bool(_DATA_NAME.fullmatch(name) and not WEIGHTS.fullmatch(name))
+
+
+def is_dispensable(path: str, patterns: Sequence[str]) -> bool:
+    """Whether the file's name shows that it is only a log, so that a job can go on without it."""
     *directories, name = path.split("/")
     inner = path.partition("/")[2]
     if any(fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(inner, pattern) for pattern in patterns):
