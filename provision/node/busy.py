@@ -12,11 +12,6 @@ from provision.shared.docker_run import JOB_LABEL, ROLE_LABEL
 from provision.shared.errors import Unknown
 
 
-def scheduled_jobs() -> list[str]:
-    """The ids of the built-in queue's jobs here, and then Kubernetes's pods and Slurm's jobs."""
-    return [claim["job"] for claim in claims.held()] + membership.user_pods() + slurm.jobs()
-
-
 def list_workloads(facts: Mapping[str, Any]) -> list[str]:
     """Describe each workload that a Docker restart, a systemd reload, a driver change or a reboot would disturb."""
     workloads = [f"job {claim['job']}" for claim in claims.held()] + membership.user_pods() + slurm.jobs()

@@ -142,8 +142,8 @@ class Node:
 
     # Docker
 
-    def pass_drain_to_slurm(self):
-        pass
+    def pass_drain_on(self):
+        return []
 
     def other_schedulers_gpus(self):
         return set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
+from typing import Any, Mapping
 
 from provision.node.health import baseline as baselines
 from provision.node.health import faults, files, kernel_log, sensors
@@ -43,6 +44,14 @@ def unusable_gpus() -> list[str]:
         if not quarantine["gpu"]:
             raise GpuError(describe_quarantine(quarantine), quarantine["fix"])
     return [quarantine["gpu"] for quarantine in in_force]
+
+
+def why_out_of_service(drain: Mapping[str, Any]) -> str:
+    """For Slurm and Kubernetes. They cannot withhold one GPU, so any quarantine takes the whole node."""
+    for quarantine in quarantines():
+        if not quarantine["withheld"]:
+            return f"quarantined: {quarantine['cause']}"
+    return f"drained by {drain['by']}: {drain['reason'] or 'no reason given'}" if drain else ""
 
 
 def looks_bad() -> bool:

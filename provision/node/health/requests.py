@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from provision.node import schedulers
 from provision.node.health import drain_orders, release
-from provision.node.slurm import drain as slurm_drain
 from provision.shared.protocol.health import Health, Released
 
 
 class Requests(Health):
     def release(self, accept: bool, seconds: float) -> Released:
         released = release.by_admin(accept, seconds)
-        slurm_drain.synchronize_now()
+        schedulers.synchronize()
         return released
 
     def hold_drain_order(self, node: str, order: dict[str, Any]) -> None:

@@ -99,10 +99,12 @@ class LocalNode:
     def other_schedulers_gpus(self) -> set[str]:
         return {*membership.gpus(), *slurm.gpus()}
 
-    def pass_drain_to_slurm(self) -> None:
-        from provision.node.slurm import drain
+    def pass_drain_on(self) -> list[str]:
+        """To Slurm and Kubernetes. Returns their jobs on this node."""
+        from provision.node import schedulers
 
-        drain.synchronize_now()
+        schedulers.synchronize()
+        return schedulers.jobs()
 
     def rank_report(self, job: str, attempt: int) -> dict[str, Any]:
         return rank_reports.read(job, attempt, self.clock.boot_time())

@@ -108,8 +108,8 @@ class Requests(Jobs):
     def drain(self, by: str, reason: str) -> Drained:
         before = claims.drain(self._node)
         drain_orders.apply({"by": by, "reason": reason, "since": self._clock.time()}, self._node, is_direct=True)
-        self._node.pass_drain_to_slurm()
-        return {"was": before, "jobs": [claim["job"] for claim in claims.held(self._node)]}
+        others = self._node.pass_drain_on()
+        return {"was": before, "jobs": [claim["job"] for claim in claims.held(self._node)] + others}
 
     # Requests from a coordinator or a takeover, which are refused if their term is out of date
 

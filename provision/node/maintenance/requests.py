@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any, Mapping, cast
 
-from provision.node import busy
+from provision.node import busy, schedulers
 from provision.node.jobs import claims, job_status, store
 from provision.node.jobs.local_node import THIS_NODE
 from provision.node.kubernetes import membership
@@ -82,7 +82,7 @@ class Requests(Maintenance):
             slurm.undrain(found)
 
     def running_jobs(self) -> list[str]:
-        return busy.scheduled_jobs()
+        return [claim["job"] for claim in claims.held()] + schedulers.jobs()
 
     def workloads(self, node: str, is_thorough: bool) -> Workloads:
         statuses = {}

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 from typing import NamedTuple
 
 from provision.node.health import current
 from provision.node.jobs import claims
 from provision.node.slurm import membership
-from provision.shared import paths, process
-from provision.shared.errors import GpufabError
+from provision.shared import process
 
 _PREFIX = "gpufab: "
 _SECONDS = 20
@@ -44,17 +41,8 @@ def _reason(cause: str) -> str:
     return _PREFIX + " ".join(cause.replace('"', "'").split())[:200].strip()
 
 
-def _cause() -> str:
-    """Slurm cannot drain one GPU, so any quarantine drains the whole node."""
-    for quarantine in current.quarantines():
-        if not quarantine["withheld"]:
-            return f"quarantined: {quarantine['cause']}"
-    drain = claims.drain()
-    return f"drained by {drain['by']}: {drain['reason'] or 'no reason given'}" if drain else ""
-
-
 def needed_changes(node: NodeState) -> list[str]:
-    cause = _cause()
+    cause = current.why_out_of_service(claims.drain())
     is_drained = "DRAIN" in node.flags
     is_own = node.reason.startswith(_PREFIX)
     if not cause:
@@ -69,10 +57,3 @@ def synchronize() -> None:
     name = membership.record()["node"]
     if changes := needed_changes(state(name)):
         update(name, *changes)
-
-
-def synchronize_now() -> None:
-    """After an admin's command. If Slurm does not answer, the timer tries again and reports the error."""
-    if os.path.exists(paths.SLURMD_ENVIRONMENT):
-        with contextlib.suppress(GpufabError):
-            synchronize()

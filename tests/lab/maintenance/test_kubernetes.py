@@ -43,3 +43,14 @@ def test_a_node_is_cordoned_until_its_pod_has_ended_and_an_earlier_cordon_stays(
     assert steps(site) == ["install node2", "reboot node2", "install node1", "reboot node1"]
     assert (cordoned(site), ready_nodes(site)) == (["node1"], ["node1", "node2"])
     assert site.jobs()[job]["state"] == "succeeded"
+
+
+def test_a_drain_cordons_the_node_and_waits_for_its_pod(site):
+    script = site.write("wait.py", WAITING)
+    job = site.submit("--backend", "kubernetes", "--np", "1", "--set", "gpus=false", "--script", script)
+    site.await_log(job, "alive")
+    (pod,) = objects(site, f"pods -l gpufab/job={job}")
+    done = site.run("gpufab", "drain", "all", "--wait", "--timeout", "1", "--json", code=124)
+    assert (cordoned(site), done.events[-1]["busy"]) == (site.names, {"node2": [f"the pod default/{pod}"]})
+    site.run("gpufab", "drain", "all", "--undo")
+    assert cordoned(site) == ["node1"]  # by hand, in the test above
