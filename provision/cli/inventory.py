@@ -38,9 +38,9 @@ def _join(invocation: Invocation, source: str, jump: str, private_key: Path | No
     """Pin the cluster's host keys, and return the text of an inventory for it."""
     from provision.config.inventory.starting import parse_login
     from provision.config.member_inventory import render_member_inventory
+    from provision.shared.keys import fingerprint
     from provision.ssh import Pins
     from provision.ssh.joining import join
-    from provision.ssh.known_hosts import fingerprint
 
     if invocation.inventory_paths not in ([], ["inventory.yml"]):
         raise InputError("init --from always writes inventory.yml", "Leave out -i. To name a key, use --private-key.")

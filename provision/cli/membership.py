@@ -27,9 +27,9 @@ def trust(invocation: Invocation, node: str) -> int:
     For a member, only this machine's pin changes.
     """
     from provision.engine.bootstrap import Options
+    from provision.shared.keys import fingerprint
     from provision.ssh.errors import AdminRequired
     from provision.ssh.fleet import Fleet
-    from provision.ssh.known_hosts import fingerprint
 
     with Fleet(invocation.inventory()) as fleet:
         connector = fleet.connector(invocation.access)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from provision.shared.errors import GpufabError
@@ -22,12 +22,13 @@ class Stamp:
     written: float = 0
     removed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # as in Policy
     removed_serial: int = 0
+    suspended: Mapping[str, Sequence[str]] = field(default_factory=dict)  # those that missed a removal, likewise
 
     @classmethod
     def parse(cls, raw: Mapping[str, Any]) -> "Stamp":
         try:
             stamp = stored.load(cls, raw)
-            traits = [trait for traits in stamp.removed.values() for trait in traits]
+            traits = [trait for traits in (*stamp.removed.values(), *stamp.suspended.values()) for trait in traits]
             numbers = (stamp.serial, stamp.written, stamp.removed_serial)
             has_texts = all(isinstance(text, str) for text in (stamp.name, stamp.id, stamp.cluster, *traits))
             if has_texts and all(isinstance(number, int | float) for number in numbers):
@@ -76,6 +77,21 @@ def removed_hosts(stamps: Mapping[str, Stamp], traits: Mapping[str, Collection[s
     newest = max(trusted, key=lambda host: stamps[host].removed_serial)
     uncleared = {host for host, serial in accusations.items() if serial >= stamps[newest].removed_serial}
     return uncleared.union(trusted[newest])
+
+
+def suspended_hosts(stamps: Mapping[str, Stamp], traits: Mapping[str, Collection[str]]) -> set[str]:
+    """The hosts of `traits` that missed a removal. The removed node has had root there, so they lose their say too."""
+    if not any(stamp.suspended for stamp in stamps.values()):
+        return set()
+    merged = {host: replace(stamp, removed={**stamp.suspended, **stamp.removed}) for host, stamp in stamps.items()}
+    excluded = removed_hosts(merged, traits)
+    trusted = [stamps[host] for host in stamps.keys() - excluded] or list(stamps.values())
+    accusers = [Stamp(removed=stamp.suspended) for stamp in trusted]
+    return {
+        host
+        for host in excluded
+        if any(accuser.removes(stamps.get(host, Stamp()).name or host, traits[host]) for accuser in accusers)
+    }
 
 
 def _most_accused(lists: Iterable[Sequence[str]], settled: Collection[str]) -> set[str]:

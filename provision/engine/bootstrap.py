@@ -8,7 +8,7 @@ from provision.config.access import Access
 from provision.config.facts.model import Facts, address_of
 from provision.config.inventory import Inventory
 from provision.config.slots import max_ranks
-from provision.engine import deferrals, first_python, membership, policy, support
+from provision.engine import deferrals, first_python, membership, policy, support, suspension
 from provision.engine.bundle import Bundle
 from provision.engine.context import RunContext
 from provision.engine.image_sources import ImageSources
@@ -63,6 +63,8 @@ def bootstrap(inventory: Inventory, access: Access, options: Options, emit: Emit
         gather_facts(context, cluster, files, skipped)  # those that have been readmitted
         cluster = policy.update(cluster, context, options.remove, options.readmit)
         removal = Removal(context, cluster, options.remove) if options.remove else None
+        is_whole = not (options.limit or options.roles)
+        cluster = suspension.update(cluster, context, files, is_removal=bool(removal), is_whole=is_whole)
         has_registry = any(role.serves_images for role in role_loader.of_node(cluster.registry_node.roles, ""))
         execute(context, cluster, phases, roles, files=files, options=options, has_registry=has_registry)
         if removal:

@@ -78,6 +78,7 @@ class Cluster:
 
     removed_record: str | None = None  # the text of paths.REMOVED_RECORD
     removals: int = 0  # secrets that every node knows are rotated when this increases
+    suspended: frozenset[str] = frozenset()  # nodes that missed a removal, and must get no access to the others
     policy_files: Callable[[str], Mapping[str, str]] = lambda _: {}  # a node's copy of the policy, by path
 
     @property

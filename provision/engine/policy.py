@@ -30,7 +30,8 @@ _NODE_KEY = '\n  "node": '
 def update(cluster: Cluster, context: RunContext, remove: str = "", readmit: str = "") -> Cluster:
     """Return the cluster with the policy's files. `remove` and `trust` change only its members and their keys."""
     stamps = read_stamps(cluster)
-    trusted = {name: stamp for name, stamp in stamps.items() if name != readmit or len(stamps) == 1}
+    trusted = {name: stamp for name, stamp in stamps.items() if name != readmit and name not in cluster.suspended}
+    trusted = trusted or stamps
     removed = parse_record(cluster.removed_record, paths.REMOVED_RECORD)["nodes"] if cluster.removed_record else []
     context.connector.pins.remember_removed(context.fleet.logins.keys() & removed)
     if not stamps and (remove or readmit):
@@ -78,7 +79,7 @@ def files_of(policy: Policy) -> Callable[[str], dict[str, str]]:
 
     def files(name: str) -> dict[str, str]:
         stamp = Stamp(name, ids[name], policy.cluster, policy.serial, policy.written, policy.removed)
-        fields = {key: value for key, value in vars(stamp).items() if key != "removed_serial"}
+        fields = {key: value for key, value in vars(stamp).items() if key not in ("removed_serial", "suspended")}
         return {
             paths.POLICY_RECORD: f"{before}{_NODE_KEY}{json.dumps(name)}{after}",
             paths.POLICY_STAMP: record_text(fields),

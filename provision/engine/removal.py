@@ -64,7 +64,10 @@ class Removal:
         if not is_idle:
             self._warn(f"{self._name} did not confirm that its jobs have stopped. If it is still on, power it off.")
         if missed := [node.name for node in self._cluster.nodes if not self._context.is_healthy(node.name)]:
-            self._warn(f"{self._name} may still have root on {list_some(missed)}, until the next bootstrap there.")
+            self._warn(
+                f"{self._name} may still have root on {list_some(missed)}, until another node's timer or a bootstrap "
+                f"gets there. If you do not trust {self._name}, keep it off the network until then."
+            )
 
     def _warn(self, message: str) -> None:
         self._context.emit(Notice(message, warning=True))

@@ -28,15 +28,21 @@ class NodeRemoved(GpufabError):
     """Nothing may be sent to the node, or taken from it."""
 
 
-def require_member(name: str) -> None:
+def require_member(name: str, allow_suspended: bool = False) -> None:
+    """An empty name stands for this node."""
     if name in removed.names():
         raise NodeRemoved(f"{name} has been removed from the cluster", "Use the remaining nodes.")
+    fix = "An admin's `gpufab bootstrap` reinstates it."
+    if name in removed.suspended() and not allow_suspended:
+        raise NodeRemoved(f"{name} is suspended, because it missed the removal of another node", fix)
+    if name and removed.is_suspended_here():  # sshd would refuse it, and may block an address that keeps trying
+        raise NodeRemoved("this node is suspended, because it missed the removal of another node", fix)
 
 
-def _host(name: str) -> str:
+def _host(name: str, allow_suspended: bool = False) -> str:
     """The name by which ssh reaches a node, which may have been renamed since a job was submitted."""
     host = policy.current_name(name)
-    require_member(host)
+    require_member(host, allow_suspended)
     return host
 
 
@@ -45,10 +51,10 @@ def remote_agent_argv(name: str, python: str) -> list[str]:
     return [*_SSH, "--", _host(name), f'exec {shlex.join([python, *_AGENT_ARGUMENTS])} "$SSH_CONNECTION" peer']
 
 
-def remote_shell_argv(name: str, line: str) -> list[str]:
+def remote_shell_argv(name: str, line: str, allow_suspended: bool = False) -> list[str]:
     """The command that runs a shell line on another node. SSH sends keepalives, as a file stream has no heartbeats."""
     keepalives = ("-oServerAliveInterval=5", "-oServerAliveCountMax=4")
-    return [*_SSH, *keepalives, _PREFER_AES, "--", _host(name), line]
+    return [*_SSH, *keepalives, _PREFER_AES, "--", _host(name, allow_suspended), line]
 
 
 def local_agent_argv() -> list[str]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import time
-from typing import IO, Any
+from typing import IO, Any, Iterator
 
 from provision.node.link import Link
 from provision.shared import paths, wire
@@ -46,6 +47,14 @@ def take(link: Link, operator: str, timeout: float) -> IO[str]:
     file.flush()
     link.expect_heartbeats(timeout, lambda: os.utime(_PATH))
     return file
+
+
+@contextlib.contextmanager
+def unless_held() -> Iterator[bool]:
+    """Hold the lock for a moment's work, and yield whether it was free. A run that starts meanwhile waits."""
+    os.makedirs(paths.RUNTIME, 0o700, exist_ok=True)
+    with open(_PATH, "a", encoding="utf-8") as file:
+        yield try_lock(file)
 
 
 def try_lock(file: IO[Any], shared: bool = False) -> bool:

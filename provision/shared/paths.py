@@ -9,6 +9,7 @@ UPGRADE_LOG = "/var/log/gpufab-upgrade.log"
 DOCKER_SETTINGS = "/etc/docker/daemon.json"
 
 REMOVED_RECORD = f"{CONFIG}/removed.json"
+ROOT_AUTHORIZED_KEYS = "/root/.ssh/authorized_keys"
 CLUSTER_RECORD = f"{CONFIG}/cluster.json"
 POLICY_RECORD = f"{CONFIG}/policy.json"
 POLICY_STAMP = f"{CONFIG}/node.json"  # who this node is, and which policy it has

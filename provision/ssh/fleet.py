@@ -16,6 +16,7 @@ from provision.config.site import secret_sources
 from provision.shared.errors import GpufabError, InputError
 from provision.shared.fan_out import on_each
 from provision.shared.text import list_some
+from provision.ssh.errors import UnreachableError
 from provision.ssh.greeting import Greeting
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Member:
     takes_jobs: bool
     former_names: Sequence[str] = ()
     greeting: Greeting | None = None
+    is_suspended: bool = False  # it missed a removal, and counts as unreachable
 
 
 class Fleet:
@@ -195,6 +197,11 @@ class Fleet:
     def log_in(self, connector: "Connector", name: str) -> "Session":
         """A session that the caller must close."""
         name = self.node_name(name)
+        if name in self._members and self._members[name].is_suspended:
+            raise UnreachableError(
+                "the node is suspended, because it missed the removal of another node",
+                "An admin's `gpufab bootstrap` reinstates it, once it is up.",
+            )
         greeting = self._greetings.pop(name, None)
         if greeting and (session := greeting.take()):
             return session

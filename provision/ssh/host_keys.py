@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import SSHCertificate, SSHCertificateType
 
 from provision.shared.errors import GpufabError
-from provision.ssh.known_hosts import AUTHORITY, REVOKED, Entry, fingerprint, matches_pattern, parse_line
+from provision.shared.keys import fingerprint
+from provision.ssh.known_hosts import AUTHORITY, REVOKED, Entry, matches_pattern, parse_line
 from provision.ssh.pins import Pins
 from provision.ssh.route import Route
 

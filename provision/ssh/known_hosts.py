@@ -2,20 +2,15 @@
 
 import base64
 import functools
-import hashlib
 import hmac
 import os
 import re
 from dataclasses import dataclass
 
+from provision.shared.keys import fingerprint
+
 AUTHORITY = "@cert-authority"
 REVOKED = "@revoked"
-
-
-def fingerprint(key: str) -> str:
-    """The fingerprint of a "TYPE BASE64" key, as `ssh-keygen -l` shows it."""
-    digest = hashlib.sha256(base64.b64decode(key.split()[1], validate=True)).digest()
-    return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from provision.config.secrets import SECRETS
 from provision.shared.errors import GpufabError, InputError
-from provision.ssh.known_hosts import Entry, fingerprint, hash_name, parse_line
+from provision.shared.keys import fingerprint
+from provision.ssh.known_hosts import Entry, hash_name, parse_line
 
 _FORMAT = 1
 _HEADER = f"# Host keys pinned by gpufab, format {_FORMAT}. Lines are those of OpenSSH's known_hosts.\n"

@@ -9,17 +9,17 @@ from provision.config.access import Access
 from provision.config.inventory import Login
 from provision.config.narrowing import Narrowing
 from provision.config.policy import Policy, PolicyNode, endpoint_trait
-from provision.config.stamps import Stamp, policy_sources, removed_hosts
+from provision.config.stamps import Stamp, policy_sources, removed_hosts, suspended_hosts
 from provision.events import Notice
 from provision.shared.errors import GpufabError
 from provision.shared.fan_out import on_each
+from provision.shared.keys import fingerprint
 from provision.shared.protocol.call import Call
 from provision.shared.protocol.cluster import Cluster
 from provision.shared.text import inflect, list_some
 from provision.ssh import greeting, inheritance
 from provision.ssh.fleet import Fleet, Member
 from provision.ssh.greeting import Greeting
-from provision.ssh.known_hosts import fingerprint
 
 _GRACE_SECONDS = 1
 _HURRIED_GRACE_SECONDS = 0.3
@@ -35,6 +35,7 @@ class _Host:
     endpoints: list[str]  # as traits
     pinned: set[str]
     greeting: Greeting | None = None
+    is_suspended: bool = False
 
     @property
     def stamp(self) -> Stamp | None:
@@ -106,6 +107,11 @@ class _Reconciliation:
         traits = {label: {*host.endpoints, *host.pinned} for label, host in self._hosts.items()}
         # A few nodes may all have been down during a removal, so it takes most of them to clear a host.
         remembered = set() if 2 * len(stamps) > len(greetings) else self._removed
+        for label in suspended_hosts(stamps, traits):
+            self._close([label])
+            self._hosts[label].greeting = None
+            self._hosts[label].is_suspended = True
+            stamps.pop(label, None)
         self._removed = removed_hosts(stamps, traits) | remembered
         self._pins.remember_removed(self._removed & self._fleet.logins.keys())
         self._policy = self._read_policy({label: stamps[label] for label in stamps if label not in self._removed})
@@ -206,7 +212,16 @@ class _Reconciliation:
 
     def _as_listed(self, host: _Host, values: Mapping[str, object], takes_jobs: bool) -> Member:
         settings = self._fleet.settings[host.label].with_values(values)
-        return Member(host.label, host.label, True, host.login, settings, takes_jobs, greeting=host.greeting)
+        return Member(
+            host.label,
+            host.label,
+            True,
+            host.login,
+            settings,
+            takes_jobs,
+            greeting=host.greeting,
+            is_suspended=host.is_suspended,
+        )
 
     def _members_under(self, policy: Policy, listed: list[_Host], training: set[str]) -> list[Member]:
         first = self._fleet.first
@@ -258,6 +273,7 @@ class _Reconciliation:
             takes_jobs=node.takes_jobs and is_wanted,
             former_names=node.former_names,
             greeting=host.greeting,
+            is_suspended=host.is_suspended,
         )
 
     def _renew_pin(self, host: _Host, node: PolicyNode) -> None:

@@ -20,7 +20,6 @@ from provision.role import (
 )
 
 KEY = "/root/.ssh/gpufab_ed25519"
-AUTHORIZED_KEYS = "/root/.ssh/authorized_keys"
 CLIENT_CONFIG = "/etc/ssh/ssh_config"
 DROP_IN = "/etc/ssh/ssh_config.d/gpufab.conf"
 FILES = (f"{KEY}.pub", "/etc/ssh/ssh_host_*_key.pub", CLIENT_CONFIG)
@@ -35,26 +34,23 @@ def identity(cluster: Cluster, node: Node) -> Resources:
 
 def trust(cluster: Cluster, node: Node) -> Resources:
     peers = [peer for peer in cluster.nodes if "ssh_keys" in peer.roles]
-    yield Block(AUTHORIZED_KEYS, "cluster", [_authorized_keys_line(peer) for peer in peers], private=True)
+    keys = [_authorized_keys_line(peer) for peer in peers if peer.name not in cluster.suspended]
+    yield Block(paths.ROOT_AUTHORIZED_KEYS, "cluster", keys, private=True)
     yield Block("/etc/ssh/ssh_known_hosts", "cluster", [line for peer in peers for line in _known_hosts_lines(peer)])
     removed = json.loads(cluster.removed_record or "{}")
     yield Block(DROP_IN, "cluster", [*_client_config(peers), *_blocking_config(removed.get("nodes", []))])
     # Under --check, a client that is not installed yet has no file. Its package brings one with an Include.
     if CLIENT_CONFIG in node.files or "ssh" not in node.facts.missing_programs:
         yield from include_drop_in(CLIENT_CONFIG, node.files.get(CLIENT_CONFIG, ""), DROP_IN)
-    if identities := removed.get("identities"):
-        former_names = {name for identity in identities.values() for name in identity["former_names"]}
-        yield RevokedPeers(
-            names=sorted({*identities, *former_names} - {peer.name for peer in cluster.nodes}),
-            keys=[key for identity in identities.values() for key in identity["keys"]],
-            addresses=[address for identity in identities.values() for address in identity["addresses"]],
-            authorized_keys=AUTHORIZED_KEYS,
-        )
+    if removed.get("identities") or removed.get("suspended"):
+        yield RevokedPeers.of(removed, [peer.name for peer in cluster.nodes])
 
 
 def login(cluster: Cluster, node: Node) -> Resources:
     """Each node logs in to the next, so that every client and every sshd is tried once."""
-    ring = [peer for peer in cluster.nodes if peer is node or _is_ready(peer)]
+    if node.name in cluster.suspended:
+        return
+    ring = [peer for peer in cluster.nodes if peer is node or (_is_ready(peer) and peer.name not in cluster.suspended)]
     peer = ring[(ring.index(node) + 1) % len(ring)]
     yield Check(
         "root's login",

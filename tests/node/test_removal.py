@@ -1,16 +1,21 @@
 """A node's side of a removal: which sessions end, and that nothing more is sent."""
 
+import json
 import os
+import shlex
 import subprocess
 
 import pytest
 
-from provision.node import channel
+from provision.node import channel, lock
 from provision.node.jobs.peers import Peer, Silent
 from provision.node.resources.removal import RevokedPeers
+from provision.node.state import State
 from provision.node.system import ssh_sessions
 from provision.node.system.ssh_sessions import Endpoint, Session
-from provision.shared import disk, paths
+from provision.node.timer import removals
+from provision.shared import disk, edits, paths, process
+from provision.shared.keys import fingerprint
 from provision.shared.protocol.call import Call
 from provision.shared.protocol.jobs import Jobs
 
@@ -71,3 +76,69 @@ def test_a_detached_process_is_known_by_its_connection():
     with start(4000) as detached, start(40000):
         session = Session(Endpoint("192.0.2.1", 4000), [], None, 0)
         assert ssh_sessions.members(ssh_sessions.processes(), [session]) == {detached.pid}
+
+
+KEYS = {"gone": "ssh-ed25519 AAAA", "stale": "ssh-ed25519 BBBB", "member": "ssh-ed25519 CCCC"}
+RECORD = {
+    "format": 1,
+    "serial": 2,
+    "nodes": ["gone"],
+    "identities": {"gone": {"former_names": [], "keys": [fingerprint(KEYS["gone"])], "addresses": []}},
+    "suspended": {"stale": [fingerprint(KEYS["stale"])]},
+}
+
+
+@pytest.fixture
+def become(tmp_path, monkeypatch):
+    """A function that makes this the node `name`, with all three keys and this record of removals."""
+    for name in ("REMOVED_RECORD", "POLICY_RECORD", "POLICY_STAMP", "ROOT_AUTHORIZED_KEYS", "RUNNING_JOBS", "RUNTIME"):
+        monkeypatch.setattr(paths, name, str(tmp_path / name))
+    monkeypatch.setattr(lock, "_PATH", str(tmp_path / "lock"))
+    monkeypatch.setattr(removals, "State", lambda: State(str(tmp_path / "state")))
+    monkeypatch.setattr(ssh_sessions, "processes", dict)
+
+    def become(name, record=None):
+        disk.write_record(paths.POLICY_STAMP, {"name": name})
+        disk.write_record(paths.POLICY_RECORD, {"nodes": [{"name": node, "former_names": []} for node in KEYS]})
+        lines = [f"{key} gpufab:{node}" for node, key in KEYS.items()]
+        disk.write(paths.ROOT_AUTHORIZED_KEYS, edits.with_block("ssh-rsa DDDD admin\n", "cluster", lines))
+        if record:
+            disk.write_record(paths.REMOVED_RECORD, record)
+
+    return become
+
+
+def accepted():
+    return [line.split()[-1] for line in disk.read(paths.ROOT_AUTHORIZED_KEYS).splitlines() if line[0] != "#"]
+
+
+def test_only_the_removal_is_sent_to_a_suspended_node(become, monkeypatch):
+    become("member", RECORD)
+    with pytest.raises(Silent, match="suspended"):
+        Peer("stale", "python3", "job", 10).call(Call(Jobs.queue))
+    sent = []
+    monkeypatch.setattr(process, "run", lambda argv, _: sent.append(argv[-2:]) or process.CommandResult(0, "{}", ""))
+    removals.offer()
+    [(host, line)] = sent
+    _, command, text = shlex.split(line)
+    assert (host, command, json.loads(text)) == ("stale", "apply-removals", RECORD)
+
+
+def test_a_node_that_is_offered_a_removal_revokes_the_keys_and_stops_calling_the_others(become, monkeypatch):
+    become("stale")
+    ended = []
+    monkeypatch.setattr(RevokedPeers, "end", lambda self: ended.append((self.names, accepted())))
+    removals.receive(json.dumps(RECORD))
+    assert ended == [(["gone"], ["admin", "gpufab:member"])]
+    assert disk.read_record(paths.REMOVED_RECORD) == RECORD
+    with pytest.raises(channel.NodeRemoved):
+        channel.remote_shell_argv("member", "true")
+    channel.require_member("")
+
+
+def test_an_offer_changes_nothing_if_it_is_old_or_a_run_has_the_node(become):
+    become("stale", {"serial": 3, "nodes": []})
+    removals.receive(json.dumps(RECORD))
+    with lock.unless_held():
+        removals.receive(json.dumps({**RECORD, "serial": 4}))
+    assert (len(accepted()), disk.read_record(paths.REMOVED_RECORD)["serial"]) == (4, 3)

@@ -16,7 +16,7 @@ from provision.config.member_inventory import render_member_inventory
 from provision.config.policy import Policy
 from provision.config.site import job_mounts
 from provision.config.slots import job_host
-from provision.config.stamps import Stamp, removed_hosts
+from provision.config.stamps import Stamp, removed_hosts, suspended_hosts
 from provision.engine import policy as engine
 from provision.engine.bootstrap import Options, describe
 from provision.jobs.ssh.client import JobClient
@@ -272,6 +272,36 @@ def test_a_removed_node_is_neither_believed_nor_used(world):
         with pytest.raises(UnreachableError, match="removed"):
             client.call(name, Call(Cluster.stamp))
     assert (removed.logins, removed.requests) == (1, ["stamp"])
+
+
+def test_a_suspended_node_is_neither_believed_nor_used(world):
+    world.bootstrap()
+    suspension = {"suspended": {"node3": []}}
+    claims = {"serial": 99, "removed": {"node1": []}, "suspended": {"node2": []}}
+    for number, fields in ((1, suspension), (2, suspension), (3, claims)):
+        machine = world.machines[number]
+        machine.files[paths.POLICY_STAMP] = json.dumps(machine.record(paths.POLICY_STAMP) | fields)
+    client = world.connect()
+    assert (answering(client), world.warnings) == (["node1", "node2"], [])
+    with pytest.raises(UnreachableError, match="suspended"):
+        client.call("node3", Call(Cluster.stamp))
+    assert (world.machines[3].logins, world.machines[3].requests) == (1, ["stamp"])
+
+
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        ({"a": (1, "c"), "b": (1, "c"), "c": (9, "")}, "c"),  # c cannot reinstate itself
+        ({"a": (1, "c"), "c": (1, "c")}, "c"),  # the timer has told it
+        ({"a": (2, ""), "b": (1, "c"), "c": (2, "")}, ""),  # b was down when c was reinstated
+    ],
+)
+def test_which_hosts_count_as_suspended(records, expected):
+    stamps = {
+        host: Stamp(suspended={name: [] for name in names}, removed_serial=serial)
+        for host, (serial, names) in records.items()
+    }
+    assert suspended_hosts(stamps, dict.fromkeys("abc", ())) == set(expected)
 
 
 def test_an_inventory_of_only_a_removed_node_is_refused(world):

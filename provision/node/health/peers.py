@@ -13,13 +13,15 @@ from provision.shared import process
 from provision.shared.errors import GpufabError
 
 
-def ask(names: Sequence[str], arguments: Sequence[str], seconds: float) -> dict[str, Any]:
+def ask(
+    names: Sequence[str], arguments: Sequence[str], seconds: float, allow_suspended: bool = False
+) -> dict[str, Any]:
     """The JSON line with which each node answers. A node that fails or is too slow is left out."""
     line = shlex.join([timer.PROGRAM, *arguments])
 
     def ask_one(name: str) -> Any:
         with contextlib.suppress(GpufabError, ValueError):
-            result = process.run(channel.remote_shell_argv(name, line), seconds)
+            result = process.run(channel.remote_shell_argv(name, line, allow_suspended), seconds)
             return json.loads(result.out.strip().rpartition("\n")[2])  # root's shell may print a banner first
         return None
 

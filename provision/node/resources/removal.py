@@ -8,19 +8,46 @@ import signal
 import tempfile
 import time
 from dataclasses import dataclass
-from typing import Collection, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
+from provision.node import removed
 from provision.node.jobs import locks, store, units
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
+from provision.node.resources.files import TextFile
 from provision.node.system import ssh_sessions
-from provision.shared import paths, process
+from provision.shared import edits, paths, process
 from provision.shared.errors import GpufabError
 from provision.shared.jobs.record import Record
+from provision.shared.keys import fingerprint
 from provision.shared.text import counted, list_some
 
+_BLOCK = "cluster"
 _KILL_TIMEOUT_SECONDS = 10
 _STOP_TIMEOUT_SECONDS = 90
+
+
+@dataclass(frozen=True)
+class RevokedKeys(TextFile):
+    """The cluster's block in an authorized_keys file has none of the keys with these fingerprints."""
+
+    path: str
+    keys: Sequence[str]
+
+    def part(self) -> dict[str, Any]:
+        return {"blocks": [_BLOCK]}
+
+    def edit(self, old: str | None) -> str | None:
+        lines = [line.rstrip() for line in edits.block_lines(old or "", _BLOCK)]
+        kept = [line for line in lines if _fingerprint(line) not in self.keys]
+        return old if kept == lines else edits.with_block(old or "", _BLOCK, kept)
+
+
+def _fingerprint(line: str) -> str:
+    try:
+        return fingerprint(line)
+    except (IndexError, ValueError):
+        return ""
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,18 @@ class RevokedPeers(Resource):
     keys: Sequence[str]
     addresses: Sequence[str]
     authorized_keys: str
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any], members: Collection[str]) -> RevokedPeers:
+        """From the record of removals. One of the `members` may have taken a removed node's former name."""
+        identities = record.get("identities", {})
+        former_names = {name for identity in identities.values() for name in identity["former_names"]}
+        return cls(
+            names=sorted({*identities, *former_names.difference(members)}),
+            keys=removed.revoked_keys(record),
+            addresses=[address for identity in identities.values() for address in identity["addresses"]],
+            authorized_keys=paths.ROOT_AUTHORIZED_KEYS,
+        )
 
     def label(self) -> str:
         return "access of removed nodes"
@@ -51,6 +90,9 @@ class RevokedPeers(Resource):
         return Drift(", ".join(steps)) if steps else None
 
     def repair(self, machine: Machine) -> None:
+        self.end()
+
+    def end(self) -> None:
         self._kill_sessions()
         # A removed node has the attempt's key, and so could log in to its containers.
         for job in _supervised_jobs():

@@ -16,6 +16,7 @@ COMMANDS = {
     "looks-bad": "provision.node.health.current:answer_peer",
     "drain-orders": "provision.node.health.drain_orders:print_held",
     "apply-drain": "provision.node.health.drain_orders:receive",
+    "apply-removals": "provision.node.timer.removals:receive",
     "notify": "provision.node.notifications.service:deliver",
     "notify-boot": "provision.node.notifications.service:record_boot",
     "notify-shutdown": "provision.node.notifications.service:announce_shutdown",

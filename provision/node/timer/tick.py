@@ -33,6 +33,7 @@ STAGES: Sequence[Sequence[Step]] = (
     (
         Step("health", "provision.node.health.check:run", 120),
         Step("drains", "provision.node.health.drain_orders:offer", 30, files.stored(files.DRAIN_ORDERS)),
+        Step("removals", "provision.node.timer.removals:offer", 30, paths.REMOVED_RECORD),
     ),
     (
         Step("notify", "provision.node.notifications.watch:run", seconds=25, only_with=paths.NOTIFY_SETTINGS),

@@ -7,6 +7,7 @@ import pytest
 
 HELD = "pgrep -fc '^sleep 777[12]$' || true"
 ADMINS_KEY = "/root/.ssh/admins_key"
+ROOT_KEY = "/root/.ssh/gpufab_ed25519"
 WITH_TOKEN = {"env": {"TOKEN": "hunter2-hunter2"}}
 SAVES = """
 import os, time
@@ -116,6 +117,43 @@ def test_a_node_that_missed_the_removal_ends_the_sessions_at_its_next_bootstrap(
         finally:
             admin.configure(**admin.settings)
         assert admin.sh("node2", HELD) == "2"
+        assert not logs_in(admin, "node2", "node1")
         changes = admin.bootstrap().results("changed")
         assert ("node2", "end 1 root session") in [(change["node"], change["message"]) for change in changes]
         assert admin.sh("node2", HELD) == "0"
+
+
+def logs_in(admin, source, target, *options):
+    return admin.lab.run(source, ["ssh", "-oBatchMode=yes", *options, target, "true"]).returncode == 0
+
+
+@pytest.mark.heavy
+def test_a_node_that_was_down_is_no_way_to_the_others_and_gets_the_removal_from_their_timer(admin):
+    with readmitted_afterwards(admin, "node3"):
+        admin.lab.power_off("node2")
+        try:
+            done = admin.run("gpufab", "remove", "node3", code=1)
+            admin.sh("node1", "systemctl stop gpufab-health.timer gpufab-health.service")  # to hold the window open
+        finally:
+            admin.lab.power_on("node2")
+        assert "node2 missed a removal" in done.err, done
+        admin.wait_for("node2", "docker ps")
+        admin.wait_for("node3", "ssh -oBatchMode=yes -oConnectTimeout=3 node2 true")
+        hold_nodes_session(admin, "node3", "node2")
+        admin.sh("node2", f"cp -p {ROOT_KEY} /run/copied_key")
+        assert not logs_in(admin, "node2", "node1")
+
+        admin.sh("node1", "systemctl start gpufab-health.timer")
+        admin.wait_for("node2", "grep -q '\"node2\": ' /etc/gpufab/removed.json")
+        assert admin.sh("node2", HELD) == "0"
+        assert not logs_in(admin, "node3", "node2")
+        status = admin.run("gpufab", "status", "--json", "--timeout", "20", code=1)
+        assert status.events[-1]["nodes"]["node2"]["state"] == "unreachable"
+        assert "suspended" in status.out
+
+        admin.bootstrap()
+        admin.assert_settled()
+        assert logs_in(admin, "node2", "node1")
+        assert not logs_in(admin, "node2", "node1", "-F/dev/null", "-i/run/copied_key")
+        admin.sh("node2", "rm /run/copied_key")
+        admin.run("gpufab", "train", "--dry-run", "--script", "hold.py", "--np", 6)

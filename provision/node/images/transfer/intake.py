@@ -77,7 +77,7 @@ class Intake:
                 else:
                     return
             raise TimeoutError
-        except (OSError, EOFError):
+        except (OSError, EOFError, channel.NodeRemoved):
             self._failed_nodes.add(name)
             self._warn(f"{name} stopped relaying the image, so the next source is used")
 
