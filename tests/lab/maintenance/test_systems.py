@@ -54,6 +54,7 @@ def test_slurm_is_drained_until_its_jobs_have_ended_and_an_earlier_drain_stays(s
     for name, packages in (("node1", SLURM), ("node2", SLURM[1:])):
         site.sh(name, f"apt-get -qqy --no-install-recommends install {' '.join(packages)}")
         site.sh(name, "cat > /etc/slurm/slurm.conf; printf %064d 7 > /etc/munge/munge.key", conf)
+        site.sh(name, "echo CgroupPlugin=cgroup/v1 > /etc/slurm/cgroup.conf")  # the host is a container
         site.sh(name, f"systemctl restart munge; systemctl restart {' '.join(packages[:-2])}")
     site.wait_for("node1", "[ $(sinfo -Nh -o %t | grep -cx idle) = 2 ]")
     site.sh("node1", "scontrol update NodeName=gpu1 State=DRAIN Reason='new fans'")
