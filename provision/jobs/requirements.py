@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from provision.jobs.request import Request
 from provision.jobs.snapshot import Snapshot
 from provision.packing import archives
 from provision.shared.errors import InputError
+from provision.shared.jobs.masking import MASK
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -39,12 +40,13 @@ _INSTALL_VARIABLES = re.compile(r"PATH|(PIP|UV)_\w+")
 
 @dataclass(frozen=True)
 class Requirements:
-    """The spec's fields `requirements`, `requirements_hash`, `unused_requirements` and `requirements_editable`."""
+    """The spec's fields `requirements`, `unused_requirements` and `requirements_*`."""
 
     path: str = ""
     content_hash: str = ""
     unused: str = ""
     editable: bool = False
+    secrets: Sequence[str] = ()  # the names of those that the installer gets
 
 
 def find_requirements(request: Request, settings: Settings, snapshot: Snapshot) -> Requirements:
@@ -69,7 +71,10 @@ def find_requirements(request: Request, settings: Settings, snapshot: Snapshot) 
     else:
         inputs.add_requirements(path)
     relative = path.relative_to(snapshot.root).as_posix()
-    return Requirements(relative, inputs.content_hash(relative, request.env), editable=editable)
+    secrets = sorted(filter(inputs.uses_variable, set(request.secrets)))
+    # Only a secret's name is hashed, so its value cannot be guessed from the hash, and may change without a rebuild.
+    content_hash = inputs.content_hash(relative, {**request.env, **dict.fromkeys(secrets, MASK)})
+    return Requirements(relative, content_hash, editable=editable, secrets=secrets)
 
 
 def _file_to_suggest(snapshot: Snapshot) -> str:
@@ -201,13 +206,14 @@ class _Inputs:
                 self._add_local(directory / source_path, source_path, f"{shown}: ", bool(source.get("editable")))
         return _is_package(pyproject, document)
 
+    def uses_variable(self, name: str) -> bool:
+        return name in self._variables or bool(_INSTALL_VARIABLES.fullmatch(name))
+
     def content_hash(self, name: str, env: Mapping[str, str]) -> str:
         """Hash the files, and those of the job's variables that choose the package index or the Python."""
         followed = self._snapshot.followed
         members = {path.relative_to(self._root).as_posix(): followed.get(path, path) for path in sorted(self._files)}
-        variables = {
-            key: env[key] for key in sorted(env) if key in self._variables or _INSTALL_VARIABLES.fullmatch(key)
-        }
+        variables = {key: env[key] for key in sorted(env) if self.uses_variable(key)}
         try:
             return hashlib.sha256(repr((name, archives.content_hash(members), variables)).encode()).hexdigest()
         except OSError as error:

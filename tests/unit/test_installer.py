@@ -1,5 +1,8 @@
 """The installer with the real uv. A virtual environment takes the image's place, and the lab's server is the index."""
 
+import base64
+import functools
+import http.server
 import json
 import os
 import shutil
@@ -83,9 +86,10 @@ class Project:
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)
         (self.root / name).write_text(text)
 
-    def install(self, requirements="requirements.txt", code=0, editable=False, pins=""):
+    def install(self, requirements="requirements.txt", code=0, editable=False, pins="", secrets=()):
         order = {"requirements": requirements, "editable": editable, "pins": pins, "distrust_cache": False}
         order |= {"environment": str(self.environment), "cache": str(self.directory / "cache"), "image": "abc"}
+        order["secrets"] = secrets
         with subprocess.Popen(
             ["python", self.directory / "program"],
             cwd=self.root,
@@ -217,3 +221,43 @@ def test_a_lock_file_decides_all_but_torch_and_says_so(project, index):
 def test_a_locked_project_that_needs_another_torch_is_refused(project, index):
     lock(project, index, ["torch>=2.9"])
     assert "is kept" in project.install("uv.lock", installer.EXPLAINED, editable=True).splitlines()[-1]
+
+
+class PrivateIndex(http.server.SimpleHTTPRequestHandler):
+    """It takes the token as a password, or in the query."""
+
+    def do_GET(self):
+        login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
+        if login == b"me:hunter22" or self.path.endswith("?token=hunter22"):
+            super().do_GET()
+        else:
+            self.send_error(401)
+
+
+@pytest.fixture
+def private_host(tmp_path_factory):
+    root = tmp_path_factory.mktemp("private")
+    for name in ("first", "second"):
+        write_wheel(root / name, name, "1.0")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(PrivateIndex, directory=root)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"127.0.0.1:{server.server_address[1]}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("variable", ["", "PIP_INDEX_URL", "UV_INDEX"])
+def test_a_secret_opens_a_private_index_and_is_neither_shown_nor_stored(project, private_host, variable):
+    def install(token, code):
+        secrets = {"TOKEN": token, **({variable: f"http://me:{token}@{private_host}"} if variable else {})}
+        project.env |= secrets
+        return project.install(code=code, secrets=list(secrets))
+
+    index = "" if variable else f"--index-url http://me:${{TOKEN}}@{private_host}"
+    wheel = f"http://{private_host}/second/second-1.0-py3-none-any.whl?token=${{TOKEN}}"
+    project.write("requirements.txt", f"{index}\nfirst\nsecond @ {wheel}\n")
+    said = install("mistyped", installer.EXPLAINED)
+    assert ("token=***" in said, "mistyped" in said) == (True, False), said
+    shutil.rmtree(project.environment)
+    install("hunter22", 0)
+    assert (project.version("first"), project.version("second")) == ("1.0", "1.0")
+    assert subprocess.run(["grep", "-rl", "hunter22", project.directory]).returncode == 1

@@ -5,11 +5,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from provision.jobs.kubernetes import follow, limits, logs, manage, train
+from provision.jobs.kubernetes import follow, limits, logs, manage
 from provision.jobs.kubernetes.backend import KubernetesBackend
 from provision.jobs.kubernetes.client import Choice, Client, OwnClient
 from provision.jobs.kubernetes.status import JOB_LABEL, RECORD, JobStatus, Pod
-from provision.shared.disk import record_text
 from provision.shared.errors import GpufabError, InputError
 from tests.unit.test_kubernetes_records import FIELDS, holder
 from tests.unit.test_render import IMAGE, SIZE, env_of, gpufab, render  # noqa: F401
@@ -130,21 +129,6 @@ def test_outputs_are_named_unless_every_pod_says_that_it_left_none(reports, is_n
     job = failed("BackoffLimitExceeded", pods)
     job.record["pods"] = 2
     assert bool(follow.job_end(job).outputs) == is_named
-
-
-def test_an_output_may_not_contain_that_of_another_job():
-    record = {"id": "j", **FIELDS, "outputs": "/data/outputs/sweep/a", "outputs_last": True}
-    client = Mock(scope=list, get=lambda *_: [holder("j", {RECORD: record_text(record)})])
-
-    def check(name):
-        job = Mock(namespace="team", outputs=f"/data/outputs/{name}", request=Mock(output=name))
-        train.require_separate_output(client, job)
-
-    check("sweep/a")
-    check("sweep/ab")
-    for name in ("sweep", "sweep/a/b"):
-        with pytest.raises(GpufabError, match=r"the output sweep/a\n"):
-            check(name)
 
 
 def test_on_the_inventorys_own_cluster_the_control_node_says_who_is_an_admin(monkeypatch):

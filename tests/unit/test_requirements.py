@@ -162,14 +162,31 @@ def test_a_spare_gets_the_versions_of_the_first_node_that_installed(spec):
     nodes = Nodes({"node1": {"built": 2, "pins": "a==2"}, "node2": {"built": 1, "pins": "a==1"}}, {"node3": None})
     job = spec({"requirements.txt": "a"})
     assert environments.lacking(nodes.ask, job, ["node2", "node3"]) == ["node3"]
-    assert environments.install(nodes.ask, job, ["node3"]) == {}
+    assert environments.install(nodes.ask, job, ["node3"], {}) == {}
     assert nodes.pins == {"node3": "a==1"}
 
 
 def test_the_job_fails_only_if_no_node_could_install(spec):
     job, refusal, full = spec({"requirements.txt": "a"}), BadRequirements("no such package"), GpufabError("disk full")
     both = ["node1", "node2"]
-    assert list(environments.install(Nodes({}, {"node1": refusal, "node2": None}).ask, job, both)) == ["node1"]
-    assert list(environments.install(Nodes({}, {"node1": full, "node2": full}).ask, job, both)) == both
+    assert list(environments.install(Nodes({}, {"node1": refusal, "node2": None}).ask, job, both, {})) == ["node1"]
+    assert list(environments.install(Nodes({}, {"node1": full, "node2": full}).ask, job, both, {})) == both
     with pytest.raises(GpufabError, match="no such package"):
-        environments.install(Nodes({}, {"node1": refusal, "node2": full}).ask, job, both)
+        environments.install(Nodes({}, {"node1": refusal, "node2": full}).ask, job, both, {})
+
+
+def test_a_build_gets_only_the_secrets_that_concern_it_and_their_values_are_not_in_its_key(spec, monkeypatch):
+    def job(value):
+        for name in names:
+            monkeypatch.setenv(name, value)
+        return spec({"requirements.txt": "-r more.txt", "more.txt": "-i https://me:${TOKEN}@index/"}, secrets=names)
+
+    names, sent = ["TOKEN", "UV_INDEX_MINE_PASSWORD", "WANDB_API_KEY"], []
+    assert job("first").requirements_hash == job("second").requirements_hash
+
+    def ask(nodes, call_for):
+        sent.extend(call_for(node).arguments.get("secrets") for node in nodes)
+        return {}, {}
+
+    environments.install(ask, job("hush"), ["node1"], dict.fromkeys(names, "hush"))
+    assert sent[-1] == {"TOKEN": "hush", "UV_INDEX_MINE_PASSWORD": "hush"}

@@ -166,11 +166,12 @@ def test_outputs_outlast_new_code_unless_the_user_edited_them_and_fetch_leaves_t
     assert not list(Path("../shared").glob("*/*"))
 
 
-def test_requirements_are_installed_once_for_all_nodes_and_jobs(gpufab):
+def test_requirements_are_installed_with_their_secret_once_for_all_nodes_and_jobs(gpufab, monkeypatch):
     Path("wheels").mkdir()
     write_wheel(Path("wheels"), "tiny", "1.0")
-    Path("requirements.txt").write_text("--no-index\n--find-links wheels\ntiny\n")
-    flags = ("--requirements", "requirements.txt", *RANKS)
+    Path("requirements.txt").write_text("--no-index\n--find-links ${TOKEN}\ntiny\n")
+    monkeypatch.setenv("TOKEN", "wheels")
+    flags = ("--requirements", "requirements.txt", "--secret", "TOKEN", *RANKS)
     first = gpufab("train", *flags, *TWO_NODES, program="import tiny; print('imported')").out
     assert (first.count("installing"), first.count("imported")) == (1, 2)
     assert "installing" not in gpufab("train", *flags).out

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Sequence
 
-from . import GENERATED, NOTES, PINS, InstallError, image_packages, requirement_files, tools
+from . import GENERATED, NOTES, PINS, InstallError, credentials, image_packages, requirement_files, tools
 
 # Each release of these is built for one release of torch, so a lock file's pins for them go with its torch.
 _TORCH_COMPANIONS = ("torchvision", "torchaudio")
@@ -29,6 +29,7 @@ class Order:
     image: str  # a few digits of its digest
     pins: str  # of the same environment on another node
     distrust_cache: bool  # the node went down during a build, so files in the cache may be empty
+    secrets: Sequence[str] = ()  # the names of the variables whose values must not be stored or shown
 
 
 def build(order: Order, project: str) -> None:
@@ -73,6 +74,8 @@ class _Build:
         if not self._is_project:  # the file was written for pip, which looks in all indexes
             defaults["UV_INDEX_STRATEGY"] = "unsafe-best-match"
         self._env = {**defaults, **os.environ}
+        if order.secrets:  # uv's cache holds the URLs that it has fetched
+            self._env["UV_NO_CACHE"] = "1"
 
     def run(self) -> None:
         if self._order.distrust_cache:
@@ -81,13 +84,14 @@ class _Build:
         constraints = [*self._order.pins.splitlines(), *([f"torch=={self._torch}"] if self._torch else [])]
         arguments = [
             "--requirement",
-            self._write("indexes.txt", self._index_options),
+            self._write("indexes.txt", self._without_secrets(self._index_options)),
             "--constraint",
             self._write("constraints.txt", constraints),
             *self._install_arguments(),
         ]
         with image_packages.placeholders(site_packages, self._packages):
             self._call("pip", "install", self._python, *arguments)
+        credentials.scrub(site_packages, self._order.secrets)
         installed = {
             image_packages.normalized(package.metadata["Name"]): package
             for package in metadata.distributions(path=[str(site_packages)])
@@ -100,6 +104,16 @@ class _Build:
         (self._environment / PINS).write_text("".join(sorted(pins)))
         if self._is_project and "uv" not in installed:  # for `uv run`
             shutil.copy(self._uv, self._environment / "bin/uv")
+
+    def _without_secrets(self, options: Sequence[str]) -> list[str]:
+        """For a file. A value with a secret moves to a variable, which uv expands."""
+        lines = list(options)
+        for index, line in enumerate(options):
+            if "://" in line and credentials.masked(line, self._order.secrets) != line:
+                option, _, value = line.partition(" ")
+                self._env[f"GPUFAB_INDEX_{index}"] = value
+                lines[index] = f"{option} ${{GPUFAB_INDEX_{index}}}"
+        return lines
 
     def _create(self) -> Path:
         """An environment that has the image's packages and none of its own. Returns its site-packages."""

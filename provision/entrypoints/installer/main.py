@@ -15,11 +15,12 @@ import threading
 from pathlib import Path
 from typing import Any, Mapping
 
-from . import EXPLAINED, InstallError
+from . import EXPLAINED, InstallError, credentials
 
 _HOME = "/tmp/gpufab-home"
 _ORDER = "GPUFAB_INSTALL"
 _POD_INDEX = "A pod has only its image's package index, or the one in --env PIP_INDEX_URL."
+_POD_SECRETS = Path("/gpufab/secrets")
 _READY = "ready"  # in a pod's environment
 
 
@@ -51,7 +52,12 @@ def install(order: Mapping[str, Any]) -> None:
         raise InstallError("the image's Python is older than 3.8, which uv needs", "Use a newer image.")
     from .build import Order, build
 
-    build(Order(**order), os.getcwd())
+    parsed = Order(**order)
+    try:
+        build(parsed, os.getcwd())
+    except InstallError as error:
+        error.args = (credentials.masked(str(error), parsed.secrets),)
+        raise
 
 
 def install_in_pod(order: Mapping[str, Any]) -> None:
@@ -60,6 +66,7 @@ def install_in_pod(order: Mapping[str, Any]) -> None:
     if ready.exists():
         return
     print(f"gpufab: installing {order['requirements']}")
+    credentials.load(_POD_SECRETS, order["secrets"])
     try:
         install(order)
     except InstallError:

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, Mapping, NoReturn
 
 import job_files
 import pod_peers
+import pod_workdir
 from cuda_check import CudaError, start_cuda
 from job_files import NO_RANK, RUN
 from processes import STOP, exit_code
@@ -34,7 +35,6 @@ else:
     from launchers import LAUNCHERS
     from launchers.base import CANNOT_RUN, FAILURE_GRACE_SECONDS, Launch, Launcher, Node, Placed
 
-CODE = Path("/gpufab/code")
 TERMINATION_MESSAGE = Path("/dev/termination-log")
 STOPPED = 128 + signal.SIGTERM
 NOT_FOUND = 127
@@ -232,8 +232,12 @@ def run(job: argparse.Namespace, launcher: Launcher) -> int:
         first_pod = pod_peers.FirstPod(master, port, others=job.nodes - 1, timeout=job.join_timeout)
     elif launcher.has_driver:
         driver = pod_peers.DriverWatch(master, port)
-    process = start(job, launcher.launches(placement)[place.index], job_files.ROOT if CODE.is_dir() else "")
+    kept = pod_workdir.kept_directory()
+    root = str(kept or job_files.ROOT) if pod_workdir.CODE.is_dir() else ""
+    process = start(job, launcher.launches(placement)[place.index], root)
     code = Supervisor(process, restarts=job.max_restarts > 0, driver=driver).run()
+    if kept and not pod_workdir.keep_new_files(kept):
+        code = code or 1
     if code == 0:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         if first_pod:

@@ -20,14 +20,20 @@ set_up() {
 
 if [ -d /gpufab/code ]; then
     PATH=$PATH:/opt/conda/bin find_python
-    cat /gpufab/code/* | "$python" -W ignore -c 'import sys, tarfile
+    if [ ! -f /gpufab/run/unpacked ]; then  # a restarted container has the files that the job has changed
+        cat /gpufab/code/* | "$python" -W ignore -c 'import sys, tarfile
 tarfile.open(fileobj=sys.stdin.buffer, mode="r|gz").extractall("/workspace")' || exit 127
+        : >/gpufab/run/unpacked
+    fi
 fi
-if [ -f /gpufab/kit/installer.zip ]; then
+if [ -f /gpufab/kit/installer.zip ]; then  # in the pod's own copy, since a build writes into the source tree
     cd /workspace || exit 127
     "$python" -u /gpufab/kit/installer.zip /gpufab/kit/install.json || exit 127
-    . /gpufab/kit/activate.sh
 fi
+if [ -n "${GPUFAB_KEEPS_WORKDIR-}" ]; then
+    "$python" -u /gpufab/kit/pod_workdir.py && cd "$GPUFAB_WORKDIR" || exit 127
+fi
+if [ -f /gpufab/kit/activate.sh ]; then . /gpufab/kit/activate.sh; fi
 cd "${GPUFAB_WORKDIR:-.}" || exit 127
 if [ -n "${GPUFAB_SETUP-}" ]; then
     set_up || {

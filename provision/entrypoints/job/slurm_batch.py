@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, Dict, NamedTuple
 
 import slurm_files
-import slurm_workdir
+import workdir
 from processes import stop_event
 from slurm_files import SlurmJob
 from streams import masked, raw
@@ -96,6 +96,13 @@ def failure(report: dict[str, Any]) -> End:
     return end("failed", report["code"], message, has_exited=True, **details)
 
 
+def unpack(job: SlurmJob) -> None:
+    for directory in (job.output, job.workdir.parent, job.workdir):
+        directory.mkdir(0o750, parents=True, exist_ok=True)
+    with (job.directory / "code.tar.gz").open("rb") as code:
+        workdir.unpack(code, job.workdir, job.directory.name)
+
+
 class Attempt:
     def __init__(self, job: SlurmJob, number: int, seconds_left: float) -> None:
         self.directory = job.directory / "attempts" / str(number)
@@ -116,7 +123,7 @@ class Attempt:
         self.directory.mkdir(parents=True)
         slurm_files.write(self.directory / "start.json", {"started": self._started, "nodes": self._nodes})
         try:
-            slurm_workdir.unpack(self._job)
+            unpack(self._job)
         except OSError as error:
             return end("failed", 1, f"the code could not be unpacked: {error}", hopeless=True)
         srun = subprocess.Popen(self._srun(), stdin=subprocess.DEVNULL)

@@ -19,11 +19,11 @@ import slurm_files
 from slurm_files import SlurmJob
 
 if TYPE_CHECKING:
-    from provision.entrypoints.installer import InstallError
+    from provision.entrypoints.installer import InstallError, credentials
     from provision.entrypoints.installer.main import install
 else:
     sys.path.insert(0, str(Path(__file__).with_name("installer.zip")))
-    from installer import InstallError
+    from installer import InstallError, credentials
     from installer.main import install
 
 
@@ -50,7 +50,9 @@ def build(job: SlurmJob, attempt: Path) -> Path:
     environment = published.with_name(f"{key}-{job.directory.name}-{attempt.name}")
     print(f"gpufab: installing {spec['requirements']}")
     order = {"requirements": spec["requirements"], "editable": spec["editable"], "environment": str(environment)}
+    order["secrets"] = spec["requirements_secrets"]
     try:
+        credentials.load(job.secrets, order["secrets"])
         install({**order, "cache": str(job.root / "cache"), "image": base, "pins": "", "distrust_cache": False})
     except InstallError as error:
         shutil.rmtree(environment, ignore_errors=True)

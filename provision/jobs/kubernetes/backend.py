@@ -14,7 +14,7 @@ from provision.events import Event, Notice
 from provision.jobs.attach import with_findings
 from provision.jobs.backend import Backend, Context, Pruned, PruneOptions, SubmitOptions
 from provision.jobs.events import JobEnd, Log, Rendered
-from provision.jobs.kubernetes import logs, manage, train
+from provision.jobs.kubernetes import logs, manage, outputs, train
 from provision.jobs.kubernetes.build_spec import build_job
 from provision.jobs.kubernetes.client import Choice, Client, connect, is_permanent
 from provision.jobs.kubernetes.explain import explain
@@ -75,14 +75,16 @@ class KubernetesBackend(Backend):
         client, emit = self.client, self._context.emit
         secrets = read_secrets(request.secrets)
         self.warn_about_inventory()
-        job = build_job(request, self._fleet, client, options.directory, emit, "must")
-        train.require_separate_output(client, job)
+        job = build_job(request, self._fleet, client, options.directory, emit, "must", options.skip_missing_outputs)
+        outputs.require_exclusive(client, job)
         objects = train.server_dry_run(client, job, manifest(job))
         if self._context.is_dry_run:
             return Rendered(job.kind, job.id, objects)
         if not client.is_own:
             self._context.cluster.update(backend="kubernetes", namespace=job.namespace)
         emit(Notice(f"Script: {job.script}, as the {KINDS[job.kind].title} {job.namespace}/{job.name}"))
+        if job.keeps_workdir:
+            emit(Notice(f"Working directory: {job.workdir}"))
         secrets |= {name: token_hex(32) for name in job.secret_names if name not in secrets}  # the launcher's token
         status = train.submit(client, job, objects, secrets)
         follower = Follower(client, status, emit, manages=True, shows_logs=not options.detach)

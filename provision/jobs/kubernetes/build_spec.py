@@ -11,10 +11,10 @@ from provision.config.site import job_mounts, mount_options
 from provision.config.yaml_tree import Node
 from provision.events import Emit, Notice
 from provision.jobs.entry import Code, code_in_image, find_code, refuse_reserved
-from provision.jobs.kubernetes import images, limits, sizing
+from provision.jobs.kubernetes import images, limits, outputs, sizing
 from provision.jobs.kubernetes.client import Client, KubectlError, local_user
 from provision.jobs.kubernetes.entrypoints import entrypoint_files
-from provision.jobs.kubernetes.job import CODE, Job
+from provision.jobs.kubernetes.job import CODE, Job, Storage, storages
 from provision.jobs.kubernetes.kinds import KINDS, launchers_of
 from provision.jobs.kubernetes.options import Options, Volume, read_options
 from provision.jobs.request import Request
@@ -38,7 +38,15 @@ class _Hosts:
     own_nodes: Sequence[Settings]  # empty unless the cluster is the inventory's own
 
 
-def build_job(request: Request, fleet: Fleet | None, client: Client, cwd: Path, emit: Emit, reach: images.Reach) -> Job:
+def build_job(
+    request: Request,
+    fleet: Fleet | None,
+    client: Client,
+    cwd: Path,
+    emit: Emit,
+    reach: images.Reach,
+    skip_missing_outputs: bool = False,
+) -> Job:
     """Every check that needs no cluster runs before the cluster is queried."""
     options = _options(request, client)
     settings = fleet.first if fleet else default_settings()
@@ -53,6 +61,10 @@ def build_job(request: Request, fleet: Fleet | None, client: Client, cwd: Path, 
     archive = _pack(code)
     hosts = _hosts(request, fleet, client)
     volumes, host_paths = _storage(request, options, hosts.own_nodes, bool(archive))
+    storage = next(iter(storages(volumes, host_paths)), None)
+    has_local_output = bool(storage and _is_local(storage, hosts) and not skip_missing_outputs)
+    if storage and has_local_output and request.output and reach == "must":
+        hosts = _near_output(request, storage, hosts, client, emit)
     size, reach = _size(request, options, per_pod, hosts, client, emit, reach)
     max_seconds = limits.time_limit(request.time, settings, _cluster_limit(client, emit, reach), emit)
     image = master_image = images.resolve(request.image, options, settings, fleet, client, emit, reach)
@@ -75,6 +87,7 @@ def build_job(request: Request, fleet: Fleet | None, client: Client, cwd: Path, 
         hosts=hosts.allowed,
         volumes=volumes,
         host_paths=host_paths,
+        has_local_output=has_local_output,
         grace=settings.number("train_stop_grace"),
         max_seconds=max_seconds,
         request=request,
@@ -112,6 +125,26 @@ def _hosts(request: Request, fleet: Fleet | None, client: Client) -> _Hosts:
         has_all_slots=bool(nodes) and len(slots) == len(nodes),
         own_nodes=list(nodes.values()) if members else [],
     )
+
+
+def _is_local(storage: Storage, hosts: _Hosts) -> bool:
+    """A host path counts as the node's own disk, unless the inventory mounts shared storage there."""
+    shared = [mount[0] for mount in job_mounts(hosts.own_nodes, ())]
+    return storage.source.startswith("/") and not any(Path(storage.source).is_relative_to(path) for path in shared)
+
+
+def _near_output(request: Request, storage: Storage, hosts: _Hosts, client: Client, emit: Emit) -> _Hosts:
+    """Nothing copies an output between nodes, so a job that continues one must run where it is."""
+    assert request.output
+    node = outputs.earlier_node(client, storage, request.output)
+    if not node:
+        return hosts
+    if (request.nodes or 1) > 1 or (hosts.allowed and node not in hosts.allowed):
+        raise outputs.unreachable_error(request.output, f"the disk of {node}, and the job asks for other nodes")
+    advice = "To start elsewhere without it, add --skip-missing-outputs."
+    emit(Notice(f"The output {request.output} is on the disk of {node}, so the job runs only there. {advice}"))
+    slots = {name: count for name, count in hosts.slots.items() if name == node}
+    return dataclasses.replace(hosts, allowed=[node], slots=slots or hosts.slots)
 
 
 def _size(
@@ -161,16 +194,17 @@ def _default_namespace(kind: str, volumes: Sequence[Volume], client: Client, rea
 
 def _check_job(job: Job, emit: Emit) -> None:
     checkpoints = job.request.checkpoints
-    if checkpoints and not any(
-        f"{checkpoints}/".startswith(f"{directory}/") for directory in job.persistent_directories
-    ):
+    if checkpoints and not job.is_persistent(checkpoints):
         cause = f"--checkpoints {checkpoints} is on no writable volume, so it would be deleted with the pod"
         raise InputError(cause, "Give a path below one of the job's `volumes`.")
     for name, value in job.request.env.items():
         if masking.looks_secret(name, value):
             emit(Notice(f"--env {name} is in the manifests, for all who may read them. Use --secret.", warning=True))
-    if not job.persistent_directories:
+    if not job.storage:
         emit(Notice("the job has no volume, so what it writes is deleted with its pods. See `volumes`.", warning=True))
+    elif not job.is_persistent(job.workdir):
+        cause = "the job's working directory is on no volume, so what it writes there is deleted with its pods"
+        emit(Notice(f"{cause}. Write to $GPUFAB_OUTPUT, or see `workdir`.", warning=True))
 
 
 def _code(request: Request, options: Options, fleet: Fleet | None, settings: Settings, cwd: Path) -> Code:
@@ -196,7 +230,7 @@ def _requirements(request: Request, options: Options, settings: Settings, code: 
         return Requirements()
     requirements = find_requirements(request, settings, code.snapshot)
     sources = [name for name in ("mirror_pip", "mirror_preset", "proxy") if settings.value(name)]
-    if requirements.path and sources and "PIP_INDEX_URL" not in request.env:
+    if requirements.path and sources and "PIP_INDEX_URL" not in (*request.env, *request.secrets):
         advice = "If the image's own package index is out of reach, add --env PIP_INDEX_URL=URL."
         emit(Notice(f"the setting {sources[0]} does not apply in pods. {advice}", warning=True))
     return requirements

@@ -10,7 +10,7 @@ from provision.shared.jobs import cache_layout, launchers
 from provision.shared.jobs.variables import RUN
 from provision.shared.loader import RANK_ENTRYPOINTS
 
-_PROGRAMS = ("pod.sh", "pod.py", "pod_peers.py", *RANK_ENTRYPOINTS)
+_PROGRAMS = ("pod.sh", "pod.py", "pod_peers.py", "pod_workdir.py", "workdir.py", "slurm_files.py", *RANK_ENTRYPOINTS)
 
 
 def entrypoint_files(requirements: Requirements) -> dict[str, str | bytes]:
@@ -25,6 +25,7 @@ def entrypoint_files(requirements: Requirements) -> dict[str, str | bytes]:
             "image": "pod",
             "pins": "",
             "distrust_cache": False,
+            "secrets": requirements.secrets,
         }
         files["installer.zip"] = zipped(installer, {"__main__.py": installer.MAIN})
         files["install.json"] = json.dumps(request)

@@ -10,7 +10,7 @@ from provision.events import Emit, Notice
 from provision.jobs.events import JobEnd, Plan, Waiting
 from provision.jobs.kubernetes import logs
 from provision.jobs.kubernetes.client import Client, is_permanent
-from provision.jobs.kubernetes.job import OUTCOME, TRANSIENT_LABEL
+from provision.jobs.kubernetes.job import NODES, OUTCOME, TRANSIENT_LABEL
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.pending_reasons import PendingReason, pending_reasons
 from provision.jobs.kubernetes.status import OUTCOME_FIELDS, JobStatus, Pod, read_job
@@ -55,10 +55,19 @@ def record_outcome(client: Client, job: JobStatus, outcome: Outcome) -> None:
         client.run("annotate", "--overwrite", f"configmap/{job.name}", job.namespace_flag, f"{OUTCOME}={text}")
 
 
+def record_nodes(client: Client, job: JobStatus) -> None:
+    """For an output that may be on the nodes' own disks."""
+    nodes = {pod.index: pod.node for pod in job.pods if pod.trains and pod.has_started} | job.first_nodes
+    if job.has_host_path_output and nodes != job.first_nodes:
+        text = " ".join(f"{index}={node}" for index, node in nodes.items())
+        client.run("annotate", "--overwrite", f"configmap/{job.name}", job.namespace_flag, f"{NODES}={text}")
+
+
 def halt(client: Client, job: JobStatus, outcome: Outcome, grace: int | None = None) -> None:
     """Ranks get SIGTERM, and the job's own grace period or a shorter one."""
     kind = KINDS[job.record["kind"]]
     record_outcome(client, job, outcome)
+    record_nodes(client, job)
     if job.workload:
         patch = json.dumps({"spec": kind.suspend})
         client.run("patch", f"{kind.resource}/{job.name}", job.namespace_flag, "--type=merge", f"--patch={patch}")
@@ -145,6 +154,8 @@ class Follower:
         job = read_job(self._client, old.id, old.record["kind"], old.namespace)
         job = self.job = job or dataclasses.replace(old, workload=None, pods=[])
         self._pods |= {pod.raw["metadata"]["uid"]: pod for pod in job.pods}
+        if self._manages:
+            record_nodes(self._client, job)
         placed = [pod for pod in job.pods if pod.trains and pod.node]
         if len(placed) >= job.record["pods"] and self._is_first_time("plan"):
             self._emit(plan(job))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from provision.jobs.kubernetes.options import Options, Volume
 from provision.jobs.request import Request
@@ -11,9 +12,25 @@ JOB_LABEL = "gpufab/job"  # on the workload, its pods and its record
 PART_LABEL = "gpufab/part-of"  # on its other objects
 TRANSIENT_LABEL = "gpufab/until-end-of"  # on its code and secrets, which are deleted when it has ended
 RECORD, OUTCOME = "gpufab/record", "gpufab/outcome"  # annotations of the ConfigMap that has the job's name
+NODES = "gpufab/nodes"  # another, if the output is in a host path: the node that each pod started on, by its number
 # The fields of a Job that every release has put in its record. One that lacks any of them is damaged.
 RECORD_FIELDS = ("id", "kind", "launcher", "owner", "script", "image", "pods", "per_pod", "on_gpus", "outputs")
 CODE = "/workspace"
+
+
+class Storage(NamedTuple):
+    """A writable directory that outlives a pod."""
+
+    mount: str
+    source: str  # an NFS export, a claim, or a host path
+
+
+def storages(volumes: Sequence[Volume], host_paths: Sequence[Sequence[str]]) -> list[Storage]:
+    """The one for outputs comes first."""
+    on_nodes = [mount for mount in host_paths if "readonly" not in mount[2:]]
+    on_nodes.sort(key=lambda mount: "create" not in mount[2:])
+    claimed = [Storage(volume.mount, volume.nfs or volume.claim) for volume in volumes if not volume.read_only]
+    return [*claimed, *(Storage(mount[1], mount[0]) for mount in on_nodes)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +51,7 @@ class Job:
     hosts: Sequence[str]  # the nodes that it may use; empty for any
     volumes: Sequence[Volume]
     host_paths: Sequence[Sequence[str]]  # the node's directory, the pod's, and "readonly" or "create"
+    has_local_output: bool  # it is on the nodes' own disks, so no pod may go on elsewhere
     grace: int
     max_seconds: int  # 0 for no time limit
     request: Request
@@ -65,13 +83,26 @@ class Job:
         token = LAUNCHERS[self.launcher].token_variable
         return [name for name in dict.fromkeys([*self.request.secrets, token]) if name]
 
+    def is_persistent(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{storage.mount}/") for storage in storages(self.volumes, self.host_paths))
+
     @property
-    def persistent_directories(self) -> list[str]:
-        """The writable directories that outlive a pod, the preferred one first."""
-        on_nodes = [mount for mount in self.host_paths if "readonly" not in mount[2:]]
-        on_nodes.sort(key=lambda mount: "create" not in mount[2:])
-        return [*(volume.mount for volume in self.volumes if not volume.read_only), *(mount[1] for mount in on_nodes)]
+    def storage(self) -> Storage | None:
+        """Where its outputs are."""
+        return next(iter(storages(self.volumes, self.host_paths)), None)
 
     @property
     def outputs(self) -> str:
-        return f"{next(iter(self.persistent_directories), CODE)}/outputs/{self.request.output or self.id}"
+        return f"{self.storage.mount if self.storage else CODE}/outputs/{self.request.output or self.id}"
+
+    @property
+    def keeps_workdir(self) -> bool:
+        """Whether the code is unpacked beside the outputs, as over SSH."""
+        return bool(self.code and self.storage and not self.options.workdir)
+
+    @property
+    def workdir(self) -> str:
+        """Empty for the image's."""
+        if self.keeps_workdir:
+            return f"{self.outputs}+gpufab/workdir"
+        return self.options.workdir or (CODE if self.code else "")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from provision.jobs.backend import PruneOptions
 from provision.jobs.events import JobEnd
+from provision.jobs.kubernetes import outputs
 from provision.jobs.kubernetes.client import Client
 from provision.jobs.kubernetes.follow import Follower, halt, sweep
 from provision.jobs.kubernetes.job import JOB_LABEL, PART_LABEL
@@ -93,5 +94,6 @@ def prune(client: Client, options: PruneOptions) -> list[str]:
     ]
     if not options.check:
         for job in old:
+            outputs.note_nodes(client, job)
             delete(client, job.id, job.record["kind"] if job.workload else "job", job.namespace)
     return [job.id for job in old]

@@ -57,7 +57,8 @@ def _transient_part(job: Job, kind: str, name: str, **content: Any) -> Object:
 def _record(job: Job) -> Object:
     """The ConfigMap with the programs that start the ranks, and with the record that `jobs` shows."""
     record = {name: getattr(job, name) for name in RECORD_FIELDS}
-    record |= {"grace": job.grace, "outputs_last": bool(job.persistent_directories)}
+    record |= {"grace": job.grace, "outputs_last": bool(job.storage)}
+    record |= {"storage": job.storage.source if job.storage else "", "has_local_output": job.has_local_output}
     record |= {"wait": job.request.wait, "start_timeout": job.options.start_timeout}
     record |= {"max_seconds": job.max_seconds, "workload_deadline": job.workload_deadline}
     record["arguments"] = _recorded_arguments(job.request.args)

@@ -45,6 +45,7 @@ def pending_reasons(job: JobStatus, events: Sequence[Object]) -> Iterator[Pendin
             cause = f"{pod.node} no longer answers the cluster"
             fix = "Check its power and its link, and start the job again."
             yield PendingReason(f"silent {pod.name}", cause, fix, _SILENCE_SECONDS, pod.node)
+        yield from _left_output_behind(job, pod)
         yield from _futile_restart(pod, job.record["launcher"])
         yield from _waiting_containers(pod, timeout)
         yield from _sandbox_failure(pod, event, timeout)
@@ -86,6 +87,17 @@ def _unscheduled(pod: Pod, event: Object, timeout: int, waits: bool) -> PendingR
     fix = "Add --wait to queue for what is in use. Otherwise fix its resources, node_selector or volumes."
     seconds = math.inf if waits else min(timeout, _SCHEDULING_SECONDS)
     return PendingReason(f"schedule {pod.name}", f"pod {pod.name} cannot be scheduled: {message}", fix, seconds)
+
+
+def _left_output_behind(job: JobStatus, pod: Pod) -> Iterator[PendingReason]:
+    """A pod that is replaced on another node would start from nothing."""
+    if not (job.record.get("has_local_output") and pod.trains and pod.node):
+        return
+    first = job.first_nodes.get(pod.index, pod.node)
+    if pod.node != first:
+        cause = f"pod {pod.name} is on {pod.node}, but replaces one whose outputs are on the disk of {first}"
+        fix = "Start the job again with the same --output, or keep its outputs on a shared volume."
+        yield PendingReason(f"moved {pod.name}", cause, fix, 0, pod.node)
 
 
 def _futile_restart(pod: Pod, launcher: str) -> Iterator[PendingReason]:

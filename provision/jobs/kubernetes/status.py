@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from provision.jobs.kubernetes.client import Client
-from provision.jobs.kubernetes.job import JOB_LABEL, OUTCOME, RECORD, RECORD_FIELDS
+from provision.jobs.kubernetes.job import JOB_LABEL, NODES, OUTCOME, RECORD, RECORD_FIELDS
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.template import Object
 from provision.jobs.summary import matches
@@ -181,6 +181,22 @@ class JobStatus:
     @property
     def live_pods(self) -> list[Pod]:
         return [pod for pod in self.pods if not pod.has_ended]
+
+    @property
+    def has_host_path_output(self) -> bool:
+        return bool(self.record.get("storage", "").startswith("/"))
+
+    @property
+    def first_nodes(self) -> dict[int, str]:
+        """The node on which each pod was first seen, by the pod's number. It is recorded, since pods get deleted."""
+        words = self.holder["metadata"]["annotations"].get(NODES, "").split()
+        pairs = (word.partition("=") for word in words)
+        return {int(index): node for index, _, node in pairs if index.isdigit()}
+
+    @property
+    def nodes(self) -> list[str]:
+        """Those on which it may have written."""
+        return sorted({*self.first_nodes.values(), *(pod.node for pod in self.pods if pod.trains and pod.has_started)})
 
     @property
     def has_terminating_pods(self) -> bool:

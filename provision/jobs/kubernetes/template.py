@@ -127,7 +127,8 @@ def _env(job: Job, kind_env: dict[str, str]) -> list[Object]:
     request, options = job.request, job.options
     env = present(
         **_variables(job),
-        GPUFAB_WORKDIR=options.workdir or (job.code and CODE),
+        GPUFAB_WORKDIR=job.workdir,
+        GPUFAB_KEEPS_WORKDIR=job.keeps_workdir and "1",
         GPUFAB_SETUP=request.setup,
         PYTHONUNBUFFERED="1",
         # CUDA images ask for all GPUs by this variable, and would get those of other people's pods.

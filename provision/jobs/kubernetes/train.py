@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping
 from provision.events import Emit
 from provision.jobs.attach import attach
 from provision.jobs.events import Detached, JobEnd
-from provision.jobs.kubernetes import manage
+from provision.jobs.kubernetes import manage, outputs
 from provision.jobs.kubernetes.client import Client, KubectlError
 from provision.jobs.kubernetes.follow import Follower
 from provision.jobs.kubernetes.job import TRANSIENT_LABEL, Job
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.manifest import SHARED_KINDS, secret
-from provision.jobs.kubernetes.status import JobStatus, find_records, read_job
+from provision.jobs.kubernetes.status import JobStatus, read_job
 from provision.jobs.kubernetes.template import Object
 from provision.shared.errors import GpufabError, InputError
-from provision.shared.jobs.outputs import names
 from provision.shared.kubectl import as_list
 
 
@@ -53,16 +52,6 @@ def server_dry_run(client: Client, job: Job, objects: list[Object]) -> list[Obje
     return objects
 
 
-def require_separate_output(client: Client, job: Job) -> None:
-    """Refuse an output that would contain another job's, or be inside it."""
-    if not (job.request.output and job.persistent_directories):
-        return
-    for other in find_records(client):
-        path = other.record["outputs"]
-        if other.namespace == job.namespace and other.record.get("outputs_last") and names.overlap(path, job.outputs):
-            raise names.overlap_error(job.request.output, names.split(path)[1])
-
-
 def _get(client: Client, item: Object) -> list[Object]:
     return client.get(f"{item['kind']}/{item['metadata']['name']}")
 
@@ -77,6 +66,7 @@ def submit(client: Client, job: Job, objects: list[Object], secrets: Mapping[str
         parts.append(secret(job, secrets))
     try:
         client.create(parts)
+        outputs.require_exclusive(client, job)  # of two jobs that are submitted at once, at least one sees the other
         created = json.loads(client.create([workload], "--output=json"))
         owner = {key: created[key] for key in ("apiVersion", "kind")} | {
             "name": job.name,

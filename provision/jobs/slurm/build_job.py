@@ -110,6 +110,7 @@ def _program(request: Request, code: Code, requirements: Requirements, is_detach
         "setup": request.setup,
         "requirements": requirements.path,
         "requirements_hash": requirements.content_hash,
+        "requirements_secrets": requirements.secrets,
         "editable": requirements.editable,
         "may_be_editable": _may_be_editable(code.snapshot.root, requirements.path),
         "max_restarts": request.max_restarts or 0,

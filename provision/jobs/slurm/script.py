@@ -20,8 +20,8 @@ from provision.shared.loader import RANK_ENTRYPOINTS
 
 _PROGRAMS = (
     *RANK_ENTRYPOINTS,
-    *("pod.py", "pod_peers.py", "horovod_node.py", "slurm.sh"),
-    *(f"slurm_{name}.py" for name in ("batch", "files", "install", "network", "node", "task", "workdir")),
+    *("pod.py", "pod_peers.py", "pod_workdir.py", "workdir.py", "horovod_node.py", "slurm.sh"),
+    *(f"slurm_{name}.py" for name in ("batch", "files", "install", "network", "node", "task")),
 )
 _MAX_SCRIPT_BYTES = 4 * 1024 * 1024  # the default of Slurm's max_script_size
 

@@ -90,6 +90,7 @@ def _build_spec(request: Request, fleet: Fleet, code: Code) -> Spec:
         requirements=requirements.path,
         requirements_editable=requirements.editable,
         requirements_hash=requirements.content_hash,
+        requirements_secrets=list(requirements.secrets),
         unused_requirements=requirements.unused,
         **request.spec_fields(),
     )

@@ -190,7 +190,8 @@ class Coordinator:
             return False
         self._record.preparing = f"installing {self._spec.requirements} on {', '.join(lacking)}"
         self._publisher.publish(with_code=lacking)
-        errors = self._run_slow_work(lambda peers: environments.install(peers.ask, self._spec, lacking))
+        secrets = self._params["secrets"]
+        errors = self._run_slow_work(lambda peers: environments.install(peers.ask, self._spec, lacking, secrets))
         self._record.preparing = ""
         self._admission.exclude(errors)
         return True

@@ -39,7 +39,7 @@ _DISK_FULL = re.compile("No space left on device|Disk quota exceeded")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
-def build(link: Link, spec: Spec, node: str, directory: str, pins: str) -> None:
+def build(link: Link, spec: Spec, node: str, directory: str, pins: str, secrets: Mapping[str, str]) -> None:
     """If two jobs need the same environment, the second waits for the first to build it."""
     user = spec.hosts[node].user
     container = f"gpufab-install-{environment_store.short_name(directory)}"
@@ -60,8 +60,9 @@ def build(link: Link, spec: Spec, node: str, directory: str, pins: str) -> None:
             "image": spec.image[-12:],
             "pins": pins,
             "distrust_cache": _clear_crashed_builds(user),
+            "secrets": list(secrets),
         }
-        env = {**network.variables(), **spec.env}
+        env = {**network.variables(), **spec.env, **secrets}
         message = {"user": user, "account": users.required_account(user), "env": env, "order": order}
         try:
             _prepare_build_directory(link, spec.id, user, directory)

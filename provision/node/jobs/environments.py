@@ -33,14 +33,15 @@ def _find(ask: Ask, spec: Spec, nodes: Sequence[str]) -> dict[str, Mapping[str, 
     return {name: reply for name, reply in replies.items() if reply}
 
 
-def install(ask: Ask, spec: Spec, nodes: Sequence[str]) -> dict[str, GpufabError]:
+def install(ask: Ask, spec: Spec, nodes: Sequence[str], secrets: Mapping[str, str]) -> dict[str, GpufabError]:
     """Returns the errors of the nodes to exclude. Raises BadRequirements if the install would fail on any node."""
     # A spare that installs weeks later must get the versions that the job's other nodes have.
     elsewhere = _find(ask, spec, [name for name in spec.candidates if name not in nodes])
     pins = min(elsewhere.values(), key=lambda record: record["built"])["pins"] if elsewhere else ""
+    needed = {name: secrets[name] for name in spec.requirements_secrets}
 
     def request(name: str) -> Call[None]:
-        return Call(Environments.build, spec=stored.dump(spec), node=name, pins=pins)
+        return Call(Environments.build, spec=stored.dump(spec), node=name, pins=pins, secrets=needed)
 
     replies, errors = ask(nodes, request)
     refusals = [error for error in errors.values() if isinstance(error, BadRequirements)]
@@ -60,12 +61,12 @@ class Requests(Environments):
 
         return environment_store.reserve(environment_directory(user, name), job)
 
-    def build(self, spec: Mapping[str, Any], node: str, pins: str) -> None:
+    def build(self, spec: Mapping[str, Any], node: str, pins: str, secrets: Mapping[str, str]) -> None:
         from provision.node.jobs import environment_build
 
         parsed = Spec.parse(spec)
         directory = environment_directory(parsed.hosts[node].user, environment_key(parsed))
-        environment_build.build(self._link, parsed, node, directory, pins)
+        environment_build.build(self._link, parsed, node, directory, pins, secrets)
 
     def prune(self, user: str | None, days: int, check: bool) -> list[dict[str, Any]]:
         from provision.node.jobs import cache_pruning

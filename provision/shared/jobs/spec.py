@@ -71,6 +71,7 @@ class Spec:
     requirements: str = ""  # a path within the snapshot
     requirements_editable: bool = False  # it is a pyproject.toml or uv.lock whose project is installed too
     requirements_hash: str = ""  # of all that decides what is installed
+    requirements_secrets: Sequence[str] = ()  # those of `secrets` that the installer gets
     unused_requirements: str = ""  # a requirements file that the project has, if the job was not given one
     avoids_gpus: bool = False  # --cpu: it may also run on a GPU node, where it takes CPU slots
     time_seconds: int = 0  # --time: how long it may run, from its start or from a manual resume; 0 for no limit

@@ -12,7 +12,7 @@ class Environments(Protocol):
     def find(self, *, user: str, name: str, job: str) -> Json: ...
 
     @time_limit(UNLIMITED)
-    def build(self, *, spec: Mapping[str, Any], node: str, pins: str) -> None:
+    def build(self, *, spec: Mapping[str, Any], node: str, pins: str, secrets: Mapping[str, str]) -> None:
         """Raises BadRequirements if the requirements are at fault, and not the node."""
 
     @time_limit(UNLIMITED)

@@ -193,3 +193,14 @@ def test_packages_come_through_the_proxy_whose_password_is_never_shown(site, pro
     assert ("/simple/uv/" in requests, "/simple/setuptools/" in requests) == (True, True)
     assert "http://***@" in done.text
     assert "pr0xy-w0rd" not in done.text + str([job["message"] for job in site.jobs().values()])
+
+
+@pytest.mark.heavy
+def test_the_installer_gets_an_index_that_is_a_secret_and_no_disk_keeps_it(site, project):
+    project.write({"a.py": "import lab_helper", "requirements.txt": "lab-helper\n"})
+    project.options["env"]["PIP_INDEX_URL"] = f"{site.lab.url}/simple".replace("://", "://me:index-t0ken@")
+    index = ("--secret", "PIP_INDEX_URL", "--env", f"PIP_TRUSTED_HOST={SERVER_ADDRESS}")
+    done = project.train("--np", "2", "--script", "a.py", "--requirements", "requirements.txt", *index)
+    assert "installing requirements.txt on node1, node2" in done.text
+    for node in ("node1", "node2"):
+        assert site.sh(node, "grep -rls index-t0ken /var/cache/gpufab /var/lib/gpufab /var/log || true") == ""

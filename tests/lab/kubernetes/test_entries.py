@@ -21,6 +21,13 @@ dist.all_reduce(total)
 print("world", dist.get_world_size(), "weights", total.item())
 dist.destroy_process_group()
 """
+COUNTS = """
+import os, pathlib
+path = pathlib.Path("out", os.environ["RANK"])
+path.parent.mkdir(exist_ok=True)
+path.write_text(path.read_text() + "x" if path.exists() else "x")
+print("VERSION", path.read_text())
+"""
 RAY_DRIVER = """
 import os, ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
@@ -55,8 +62,11 @@ def test_a_shell_script_with_a_bare_torchrun_forms_one_world(site):
 
 def test_a_module_trains_under_accelerate_from_its_requirements(site):
     site.write("pkg/train.py", ACCELERATE)
-    with requiring(site, "accelerate") as flags:
-        assert_one_world(site.run(*TRAIN, *ON_BOTH_NODES, *flags, "--launcher", "accelerate", "--module", "pkg.train"))
+    job = ("--launcher", "accelerate", "--module", "pkg.train", "--requirements", site.write("needs.txt", "accelerate"))
+    index = ("--secret", "PIP_INDEX_URL", "--env", f"PIP_TRUSTED_HOST={SERVER_ADDRESS}")
+    with offered(site.lab, "accelerate"):
+        done = site.run(*TRAIN, *ON_BOTH_NODES, *job, *index, env={"PIP_INDEX_URL": f"{site.lab.url}/simple"})
+    assert_one_world(done)
 
 
 @needs_crds
@@ -78,3 +88,31 @@ def test_a_command_that_fills_its_disk_is_not_run_again(site):
     done = site.run(*TRAIN, "--np", "1", "--command", line, "--max-restarts", "1", "--json", code=1)
     assert re.fullmatch(r"the command on node\d exited with code 1, on a full disk", done.events[-1]["message"])
     assert "attempt 2" not in done.out
+
+
+def count(site, version, *flags):
+    """Runs a job that counts its runs in a relative path. Returns what each rank said, with its node."""
+    script = site.write("counts.py", COUNTS.replace("VERSION", version))
+    done = site.run(*TRAIN, "--launcher", "env", "--script", script, *flags)
+    return sorted(re.findall(r"(?m)^\[(\w+) rank \d\] (\w+ x+)$", done.out))
+
+
+def test_the_working_directory_is_kept_on_the_shared_volume_for_one_job_at_a_time(site):
+    flags = ("--output", "kept", "--set", "run_as='1234:1234'")
+    assert count(site, "old", *ON_BOTH_NODES, *flags) == [("node1", "old x"), ("node2", "old x")]
+    job = site.submit("--backend", "kubernetes", "--np", "1", "--command", "sleep 600", *flags)
+    refused = site.run(*TRAIN, "--np", "1", "--command", "true", *flags, code=None)
+    site.run("gpufab", "stop", job, "--grace", "0")
+    assert (refused.code, f"in use by job {job}" in refused.err) == (1, True), repr(refused)
+    assert count(site, "new", *ON_BOTH_NODES, *flags) == [("node1", "new xx"), ("node2", "new xx")]
+    assert site.sh("node1", "cat /shared/outputs/kept+gpufab/workdir/out/*") == "xxxx"
+
+
+def test_without_shared_storage_a_rerun_goes_to_the_node_of_its_output_or_is_refused(site):
+    local = ("--mount", "/shared:/shared:ro", "--output")  # so that the outputs are in the project directory
+    assert count(site, "old", "--np", "1", *local, "one", "--limit", "node2") == [("node2", "old x")]
+    site.run("gpufab", "jobs", "prune", "--days", "0", "--force")
+    assert "on the disk of node2" in site.run(*TRAIN, "--np", "1", *local, "one", "--limit", "node1", code=1).err
+    assert count(site, "new", "--np", "1", *local, "one") == [("node2", "new xx")]
+    assert len(count(site, "old", *ON_BOTH_NODES, *local, "two")) == 2
+    assert "on the disks of node1, node2" in site.run(*TRAIN, *ON_BOTH_NODES, *local, "two", code=1).err
