@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from benchmarks import hosts
 from benchmarks.figures import Figure, in_turns, require
 from benchmarks.hosts import PROGRAMS, Argv
+from provision.lab.layout import SERVER_ADDRESS
 from provision.lab.waiting import wait_until
 from tests.lab.harness import Site
+from tests.standins.wheels import write_wheel
 
 
 def _steps(site: Site, argv: Argv) -> tuple[float, float]:
@@ -18,13 +20,25 @@ def _steps(site: Site, argv: Argv) -> tuple[float, float]:
     return seconds, float(re.findall(r"step: (\S+) ms", said)[0])
 
 
+def _requirements(site: Site) -> list[str]:
+    """The flags for a requirement that the image lacks. uv comes from the lab's index."""
+    (site.folder / "wheels").mkdir()
+    write_wheel(site.folder / "wheels", "tiny", "1.0")
+    site.write("requirements.txt", "--find-links wheels\ntiny\n")
+    index = ["--env", f"PIP_INDEX_URL={site.lab.url}/simple", "--env", f"PIP_TRUSTED_HOST={SERVER_ADDRESS}"]
+    return ["--requirements", "requirements.txt", *index]
+
+
 def _start(site: Site, runs: int) -> Iterator[Figure]:
     train = ["gpufab", "train", "--np", "3", "--script", "steps.py"]
     by_hand: Argv = ["/bin/sh", PROGRAMS / "torchrun-by-hand.sh", *hosts.addresses(site)]
     commands: dict[str, Argv] = {"gpufab": train, "no preflight": [*train, "--no-preflight"], "by hand": by_hand}
+    commands["requirements"] = [*train, *_requirements(site)]
+    hosts.run(site, commands["requirements"])  # which builds the environment
     turns = in_turns({name: functools.partial(_steps, site, argv) for name, argv in commands.items()}, 2 * runs + 1)
     starts, steps = ({name: [turn[index] for turn in turns[name]] for name in turns} for index in (0, 1))
-    yield Figure("train to its first all-reduce", "a script", starts["gpufab"], starts["by hand"], 1.25)
+    yield Figure("train to its first all-reduce", "a script", starts["gpufab"], starts["by hand"], 1.15)
+    yield Figure("The same, with cached requirements", "a script", starts["requirements"], starts["by hand"], 1.15)
     yield Figure("train to its first all-reduce", "--no-preflight", starts["gpufab"], starts["no preflight"])
     yield Figure("A step of training", "a script", steps["gpufab"], steps["by hand"], 1, "ms")
 

@@ -160,6 +160,17 @@ def test_a_requirement_that_no_index_has_is_named(project):
     assert fix == "Correct requirements.txt and run again."
 
 
+def test_a_restarted_pod_installs_again_after_a_failure(project):
+    order = {"requirements": "requirements.txt", "editable": False, "pins": "", "distrust_cache": False, "secrets": []}
+    order |= {"environment": str(project.environment), "cache": str(project.directory / "cache"), "image": "abc"}
+    (project.directory / "install.json").write_text(json.dumps(order))
+    argv = ["python", project.directory / "program", project.directory / "install.json"]
+    for requirement, code in (("absent", installer.EXPLAINED), ("tokens==1.0", 0)):
+        project.write("requirements.txt", requirement)
+        assert subprocess.run(argv, cwd=project.root, env=project.env).returncode == code
+    assert project.version("tokens") == "1.0"
+
+
 def test_the_files_own_index_wins_over_the_mirror(project, index):
     project.env["PIP_INDEX_URL"] = index.replace("simple", "empty")
     project.write("requirements.txt", "-r index.txt\ntokens\n")

@@ -66,6 +66,7 @@ def install_in_pod(order: Mapping[str, Any]) -> None:
     if ready.exists():
         return
     print(f"gpufab: installing {order['requirements']}")
+    shutil.rmtree(ready.with_name("lib"), ignore_errors=True)  # of an install that failed or was killed
     credentials.load(_POD_SECRETS, order["secrets"])
     try:
         install(order)
