@@ -68,6 +68,7 @@ PARTS = {
     "kubernetes": ("lab/kubernetes",),
     "slurm": ("lab/slurm", "lab/test_slurm_lifecycle.py", "lab/test_slurm_release.py"),
     "vm": ("lab/vm",),
+    "vm-slurm": ("lab/vm/test_slurm.py",),
     "cuda": ("cuda",),
 }
 
