@@ -5,6 +5,7 @@ import pytest
 from tests.lab.harness import NO_DOCKER
 from tests.lab.networks import cut_off, proxied, start_proxy
 from tests.lab.slurm.cluster import NO_CONTAINERS, as_user, await_job, job_state, sbatch, slurm_site
+from tests.standins import slurm
 
 
 def accounted(site, job):
@@ -103,6 +104,7 @@ def test_an_existing_slurm_and_a_wrong_package_are_refused_and_a_bundle_needs_no
 def test_slurm_and_apptainer_come_through_a_proxy(tmp_path):
     with slurm_site(tmp_path, gpus=0, cluster_roles=[*NO_DOCKER, "slurm"]) as site:
         proxy = start_proxy(site, "node2")
+        slurm.offer_packages(site.lab)  # again, since the proxy's set-up has removed that source
         cut_off(site, "node1")
         site.configure(**site.settings, proxy=proxy)
         site.keep_hosts("node1")
