@@ -49,6 +49,7 @@ def jobs(
     """List the cluster's jobs, fetch a job's outputs, or prune old jobs."""
     from provision.cli.job_table import job_table
     from provision.jobs.summary import JobFilter
+    from provision.shared.jobs.selection import Selection
 
     if subcommand := click.get_current_context().invoked_subcommand:
         if owners or states or patterns:
@@ -56,8 +57,10 @@ def jobs(
             raise InputError(cause, "Leave them out. To log in as another user, give -u.")
         return
     wanted = JobFilter(owners, states, patterns)
+    last = None if include_all or invocation.as_json else _RECENT_JOBS + 1  # one more shows that there are older ones
+    selection = Selection(owners=owners, states=states, patterns=patterns, last=last)
     with backend.job_service(invocation) as service:
-        listed = [job.row() for job in service.list_jobs() if wanted.accepts(job)]
+        listed = [job.row() for job in service.list_jobs(selection) if wanted.accepts(job)]
     if invocation.as_json:
         output.say_json(event="jobs", jobs=listed)
         return
@@ -66,7 +69,7 @@ def jobs(
     with contextlib.suppress(BrokenPipeError):
         output.say("\n".join(job_table([job for job in listed if job["id"] not in hidden], output.terminal_width())))
         if hidden:
-            output.say(f"{counted(len(hidden), 'older job')} not shown. See --all.")
+            output.say("Older jobs are not shown. See --all.")
 
 
 @jobs.command()

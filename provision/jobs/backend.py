@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from provision.jobs.events import JobEnd
     from provision.jobs.request import Request
     from provision.jobs.summary import JobSummary
+    from provision.shared.jobs.selection import Selection
 
 _SECONDS_PER_DAY = 86400
 
@@ -76,7 +77,18 @@ class Backend(Protocol):
         """Everyone's jobs."""
 
     def find(self, text: str) -> Sequence["JobSummary"]:
-        """The jobs with `text` in their id or as their name, oldest first. It changes nothing."""
+        """The jobs with `text` in their id or as their name, oldest first. It changes nothing.
+
+        Of an owner's ended jobs with that name, the latest is enough.
+        """
+
+    def list_selected(self, selection: "Selection") -> Sequence["JobSummary"]:
+        """At least these of `list_jobs`. Only a backend that keeps very many jobs needs to leave any out."""
+        return self.list_jobs()
+
+    def find_selected(self, selection: "Selection") -> Sequence["JobSummary"]:
+        """The same, for `find`."""
+        return self.find("")
 
     def follow(self, job: "JobSummary", ranks: Collection[int], until_end: bool, tail: int | None) -> "JobEnd | None":
         """Emit the job's logs so far, or with `until_end` all of them, and then return its end.

@@ -15,6 +15,7 @@ from provision.jobs.request import Request
 from provision.jobs.summary import JobSummary, NoSuchJob, choose, require_owner, require_ranks
 from provision.shared.clock import SYSTEM_CLOCK, Clock
 from provision.shared.errors import GpufabError, InputError
+from provision.shared.jobs.selection import Selection
 from provision.shared.text import counted, format_duration, list_some
 
 T = TypeVar("T")
@@ -46,9 +47,9 @@ class JobService:
         name = backends.for_new_job(self._context, job_flags, backend=request.backend, kind=request.kind)
         return self._backend(name).submit(request, options)
 
-    def list_jobs(self) -> list[JobSummary]:
-        """Oldest first."""
-        listings = self._ask_all(lambda backend: backend.list_jobs())
+    def list_jobs(self, selection: Selection) -> list[JobSummary]:
+        """At least these, oldest first."""
+        listings = self._ask_all(lambda backend: backend.list_selected(selection))
         return sorted((job for listing in listings for job in listing), key=lambda job: job.submitted)
 
     def find(self, text: str | None) -> JobSummary:
@@ -84,7 +85,8 @@ class JobService:
         self, texts: Sequence[str], grace: int | None, force: bool, assume_off: bool
     ) -> Iterator[tuple[JobSummary, JobEnd]]:
         """Each job as it was before, and its end. A job that cannot be stopped does not keep the others running."""
-        jobs = self._resolve(texts, lambda pattern, listed: summary.to_stop(pattern, listed, force))
+        last = 0 if all(map(summary.is_pattern, texts)) else None
+        jobs = self._resolve(texts, lambda pattern, listed: summary.to_stop(pattern, listed, force), last)
         for job in jobs:
             require_owner(job, "stop", force)
         for name in _by_backend(job for job in jobs if not job.is_own):
@@ -133,14 +135,17 @@ class JobService:
             pause = min(pause * 1.1, _MAX_POLL_SECONDS)
 
     def _resolve(
-        self, texts: Sequence[str], expand: Callable[[str, Sequence[JobSummary]], Sequence[JobSummary]]
+        self,
+        texts: Sequence[str],
+        expand: Callable[[str, Sequence[JobSummary]], Sequence[JobSummary]],
+        last: int | None = None,
     ) -> list[JobSummary]:
-        """The jobs that these ids, names and patterns mean, each once and oldest first."""
+        """The jobs that these ids, names and patterns mean, each once and oldest first. `last` limits ended jobs."""
         if "" in texts:  # such as an unset shell variable
             raise InputError("JOB is empty", "Give a job's id or name.")
         if len(texts) == 1 and not summary.is_pattern(texts[0]):
             return [self.find(texts[0])]
-        listings = self._ask_all(lambda backend: backend.find(""))
+        listings = self._ask_all(lambda backend: backend.find_selected(Selection(words=texts, last=last)))
         listed = sorted((job for listing in listings for job in listing), key=lambda job: job.submitted)
         ids = {job.id for job in listed}
         chosen: set[str] = set()
@@ -193,7 +198,9 @@ class JobService:
         jobs: list[JobSummary] = []
         for name in names:
             try:
-                jobs += [job for job in self._backend(name).find(text or "") if text or job.is_own]
+                backend = self._backend(name)
+                found = backend.find(text) if text else backend.find_selected(Selection(last=1, is_per_owner=True))
+                jobs += [job for job in found if text or job.is_own]
             except GpufabError as error:
                 self._skip_or_raise(name, error, has_answer=has_answer or bool(jobs))
             if text and _has_exact_match(text, jobs):

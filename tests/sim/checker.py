@@ -3,7 +3,7 @@
 import collections
 import itertools
 
-from provision.node.jobs import claims, enrolment, tickets, units
+from provision.node.jobs import claims, ended_index, enrolment, store, tickets, units
 from provision.shared.jobs.record import LEASE_MARGIN
 
 
@@ -32,6 +32,12 @@ class Checker:
         gpus = [gpu for claim in claims.held(node) for gpu in claim["gpus"]]
         if len(gpus) != len(set(gpus)):
             raise GpuClaimedTwice(f"the claims on {node.name} are for {gpus}")
+
+    def stored(self, node):
+        """After each write, since the node may lose power before the next."""
+        for job in store.jobs(node):
+            if job in ended_index.read(job[-1], node) and not store.saved_record(job, node)["outcome"]:
+                raise JobUnaccountedFor(f"{node.name} has the unfinished job {job} in its index of ended jobs")
 
     def started(self, container):
         for other in container.node.containers.values():

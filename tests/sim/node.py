@@ -64,6 +64,8 @@ class Node:
         self.files[path] = record
         if path.endswith("/claim.json"):
             self.cluster.checker.claimed(self)
+        elif path.endswith("/record.json") or "/.ended-" in path:
+            self.cluster.checker.stored(self)
 
     def write_stream(self, path, chunks):
         self.files[path] = {}
@@ -75,11 +77,17 @@ class Node:
         head, _, tail = pattern.partition("*")
         return sorted(path for path in self.files if path.endswith(tail) and path.startswith(head))
 
+    def list_directory(self, path):
+        inside = (name[len(path) + 1 :] for name in self.files if name.startswith(f"{path}/"))
+        return sorted({name.partition("/")[0] for name in inside})
+
     def make_private_directory(self, path):
         pass
 
     def remove(self, path):
         self.files.pop(path, None)
+
+    remove_durably = remove
 
     def remove_tree(self, path):
         self.files = {name: data for name, data in self.files.items() if not f"{name}/".startswith(f"{path}/")}

@@ -14,6 +14,7 @@ from provision.shared import paths
 from provision.shared.errors import GpufabError
 from provision.shared.jobs import takeover
 from provision.shared.jobs.record import Record
+from provision.shared.jobs.selection import Selection
 from provision.shared.jobs.view import newest
 from provision.shared.protocol.call import Call
 from provision.shared.protocol.jobs import Jobs
@@ -375,6 +376,24 @@ def prune_while_a_node_is_down(cluster):
 
 def test_a_job_is_not_pruned_while_a_node_that_would_restart_it_is_down():
     Unattended(0, 3, prune_while_a_node_is_down).run()
+
+
+def miss_an_end(cluster):
+    missed = cluster.submit(["node1"])
+    cluster.nodes["node3"].power_off()
+    cluster.finish(missed)
+    latest = cluster.submit(["node1"], name="latest")
+    cluster.finish(latest)
+    cluster.nodes["node3"].boot()
+    with cluster.network.cut({("node3", "node1"), ("node3", "node2")}):
+        client = cluster._client()
+        assert not store.record(missed, cluster.nodes["node3"])["outcome"]
+        assert [job.state for job in client.select(Selection(last=1))] == ["succeeded"] * 2
+        assert client.find("latest").record.spec.id == latest
+
+
+def test_a_short_list_does_not_take_a_stale_copy_for_an_unfinished_job():
+    Unattended(0, 3, miss_an_end).run()
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ from provision.engine.deferrals import Deferrals
 from provision.events import Result
 from provision.jobs.ssh import monitor
 from provision.jobs.ssh.monitor import Monitor, Overview
-from provision.jobs.ssh.overview import NodeStatus, jobs_of, node_status
+from provision.jobs.ssh.overview import NodeStatus, jobs_of, node_status, unreported_jobs
 from provision.node.health import status
 from provision.node.system.probes import Probe
+from provision.shared.jobs.record import Record
 from provision.ssh import UnreachableError
 from tests.standins.captures import capture_csv
 from tests.unit.test_cli import both_fronts, run, write_inventory  # noqa: F401
@@ -31,7 +32,7 @@ def report(gpus=8, job="", free=500, **changes):
     claims = [{"job": job, "owner": "ann", "slots": gpus, "gpus": [one["uuid"] for one in cards]}] if job else []
     return {
         "gpus": {"gpus": cards, "gpu_buses": [one["bus"] for one in cards], "driver_error": "", "users": []},
-        "jobs": {"job_statuses": {}, "ended": {}, "claims": claims, "drain": {}},
+        "jobs": {"job_statuses": {}, "claims": claims, "drain": {}},
         "disks": {"/": {"mount": "/", "size": 1000 << 30, "free": free << 30, "free_inodes": 9}},
         **{"docker": {"state": "running"}, "deferred": {"changes": []}},
         **{"managed": True, "load": 0.5, "cpus": 8, "is_whole": True, **changes},
@@ -76,10 +77,13 @@ def test_a_broken_driver_a_blank_node_and_text_that_would_drive_the_terminal(nod
 
 def test_a_stale_copy_of_an_ended_job_is_not_taken_for_a_lost_job():
     job, stale = ENDED["spec"]["id"], {**copy.deepcopy(ENDED), "outcome": None, "ended": None, "revision": 0}
-    behind = {"jobs": {"job_statuses": {job: {"record": stale, "standby": "", "alive": False}}, "ended": {}}}
-    ahead = {"jobs": {"job_statuses": {}, "ended": {job: [*ENDED["term"], ENDED["revision"]]}}}
-    assert [one["state"] for one in jobs_of({"a": behind})] == ["lost"]
-    assert jobs_of({"a": behind, "b": ahead}) == []
+    behind = {"jobs": {"job_statuses": {job: {"record": stale, "standby": "", "alive": False}}}}
+    ended = Record.parse(ENDED)
+    empty = {"jobs": {"job_statuses": {}}}
+    reports = {"behind": behind, ended.lead: empty, "uninvolved": empty}
+    assert [one["state"] for one in jobs_of(reports)] == ["lost"]
+    assert unreported_jobs(reports, str) == {ended.lead: {job}}
+    assert jobs_of(reports, [ended]) == []
 
 
 def test_a_node_that_never_answers_is_not_waited_for(make_fleet, monkeypatch):

@@ -21,6 +21,7 @@ from provision.jobs.ssh.submit import UnfitNode
 from provision.jobs.ssh.train import PlannedJob, train
 from provision.jobs.summary import JobSummary
 from provision.shared.jobs.offers import Offer
+from provision.shared.jobs.selection import Selection
 from provision.shared.jobs.view import JobView
 from provision.shared.protocol.call import Call
 from provision.shared.protocol.jobs import Jobs
@@ -80,7 +81,15 @@ class SshBackend(Backend):
         return self.find("")
 
     def find(self, text: str) -> Sequence[JobSummary]:
-        jobs = self._client.list_jobs(text)
+        return self._summarize(self._client.list_jobs(text))
+
+    def list_selected(self, selection: Selection) -> Sequence[JobSummary]:
+        return self.find_selected(selection)
+
+    def find_selected(self, selection: Selection) -> Sequence[JobSummary]:
+        return self._summarize(self._client.select(selection))
+
+    def _summarize(self, jobs: Sequence[JobView]) -> Sequence[JobSummary]:
         self._jobs_by_id |= {job.record.spec.id: job for job in jobs}
         return [summarize(job, is_own=self._client.is_owner(job.record)) for job in jobs]
 

@@ -12,6 +12,7 @@ from provision.shared.clock import SYSTEM_CLOCK, Clock
 from provision.shared.errors import GpufabError
 from provision.shared.fan_out import Backoff, on_each
 from provision.shared.jobs.record import Record
+from provision.shared.jobs.selection import ID, Selection, parse_headings
 from provision.shared.jobs.view import JobView, newest
 from provision.shared.protocol.call import Answers, Call
 from provision.shared.protocol.events import OnEvent
@@ -102,15 +103,34 @@ class JobClient:
             self.emit(Result(name, "", "", "warning", f"left out: {error.cause}", error.fix))
 
     def list_jobs(self, text: str = "", quietly: bool = False) -> list[JobView]:
-        """The jobs with `text` in their id or as their name, oldest first."""
+        """The jobs with `text` in their id, and those that it may mean as a name, oldest first."""
+        if not text or ID.fullmatch(text):
+            return self._views(Call(Jobs.job_statuses, text=text), quietly)
+        jobs = self.select(Selection(words=[text]), quietly)
+        return [job for job in jobs if summary.matches(text, job.record.spec.id, job.record.spec.name)]
+
+    def select(self, selection: Selection, quietly: bool = False) -> list[JobView]:
+        """Oldest first. All nodes are asked about each job that any has selected, since its copy may be stale."""
+        if selection == Selection():
+            return self.list_jobs(quietly=quietly)
+        replies, errors = self.ask(self.fleet.settings, lambda _: Call(Jobs.select, selection=selection._asdict()))
+        copies = [copy for reply in replies.values() for copy in parse_headings(reply).items()]
+        ended = {job: heading for job, heading in copies if heading.state}
+        jobs = sorted({*selection.apply(ended), *(job for job, heading in copies if not heading.state)})
+        return self._views(Call(Jobs.statuses_of, jobs=jobs), quietly, errors)
+
+    def _views(
+        self, call: Call[dict[str, JobStatus]], quietly: bool, left_out: Mapping[str, GpufabError] | None = None
+    ) -> list[JobView]:
+        left_out = left_out or {}
         for is_retry in (False, True):
-            replies, errors = self.ask(self.fleet.settings, lambda _: Call(Jobs.job_statuses, text=text))
+            replies, errors = self.ask([name for name in self.fleet.settings if name not in left_out], lambda _: call)
             jobs = [self._merge(job, replies) for job in {job for reply in replies.values() for job in reply}]
             # Nodes answer at different instants, and a coordinator may have moved or ended between them.
             if is_retry or all(not job.is_orphaned for job in jobs):
                 break
         if not quietly:
-            self.report(errors)
+            self.report({**left_out, **errors})
         if not replies:
             raise GpufabError("no node is reachable", "Check your connection to the cluster.")
         return sorted(jobs, key=lambda job: job.record.submitted)

@@ -1,17 +1,20 @@
 """Listening to all nodes at once for `status`, so that a slow node does not delay the others."""
 
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from provision.config.access import Access
 from provision.config.slots import job_host
-from provision.jobs.ssh.overview import NodeStatus, Report, drain_orders_of, jobs_of, node_status
+from provision.jobs.ssh.overview import NodeStatus, Report, drain_orders_of, jobs_of, node_status, unreported_jobs
+from provision.shared.clock import SYSTEM_CLOCK
 from provision.shared.errors import GpufabError
 from provision.shared.jobs import drains
+from provision.shared.jobs.record import Record
 from provision.shared.protocol.call import Call
 from provision.shared.protocol.events import NodeEvent
 from provision.shared.protocol.jobs import Jobs
@@ -39,6 +42,8 @@ class _Listener:
     report: Report | None = None
     last_report: float = 0
     error: GpufabError | None = None
+    asked_about: set[str] = field(default_factory=set)  # jobs that its report leaves out
+    unreported: Sequence[Record] = ()  # its copies of them
 
     @property
     def is_final(self) -> bool:
@@ -138,7 +143,25 @@ class Monitor:
         reports = {name: report for name, listener in self._listeners.items() if (report := listener.report)}
         orders = drain_orders_of(reports)
         nodes = [self._status(name, orders.get(name)) for name in self._listeners]
-        return Overview(nodes, jobs_of(reports))
+        return Overview(nodes, jobs_of(reports, self._unreported_copies(reports)))
+
+    def _unreported_copies(self, reports: Mapping[str, Report]) -> list[Record]:
+        """A node reports only its latest ends, so it is asked about a job whose end another may have missed."""
+        threads = []
+        unreported = unreported_jobs(reports, self._fleet.node_name)
+        for name, listener in self._listeners.items():
+            asked_before, listener.asked_about = listener.asked_about, unreported.get(name, set())
+            if listener.asked_about - asked_before:
+                threads.append(SYSTEM_CLOCK.start_thread(functools.partial(self._fetch_unreported, name, listener)))
+        deadline = time.monotonic() + (self._interval or self._probe_seconds)
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        return [copy for listener in self._listeners.values() for copy in listener.unreported]
+
+    def _fetch_unreported(self, name: str, listener: _Listener) -> None:
+        call = Call(Jobs.statuses_of, jobs=sorted(listener.asked_about))
+        with contextlib.suppress(GpufabError), contextlib.closing(self._fleet.log_in(self._connector, name)) as session:
+            listener.unreported = [Record.parse(status["record"]) for status in session.call(call).values()]
 
     def drop_silent(self) -> None:
         """Close silent sessions. A node that has lost power never closes its connection, and needs a new one."""

@@ -1,7 +1,7 @@
 """The cluster's status, from the nodes' reports: each node's GPUs, their holders and its disks, and the jobs."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from provision.shared.errors import GpufabError
 from provision.shared.hardware import LOW_DISK_SHARE, describe_quarantine
 from provision.shared.jobs import drains
 from provision.shared.jobs.offers import usable
+from provision.shared.jobs.record import Record
 from provision.shared.jobs.spec import Host
 from provision.shared.jobs.view import JobView, newest
 
@@ -176,18 +177,40 @@ def _problems(report: Report) -> Iterator[str]:
             yield f"{disk['mount']} is {1 - disk['free'] / disk['size']:.0%} full"
 
 
-def jobs_of(reports: Mapping[str, Report]) -> list[dict[str, Any]]:
-    """Unfinished jobs, and then the last few that ended, each as `jobs` describes it."""
-    job_reports = {name: report["jobs"] for name, report in reports.items() if "job_statuses" in (report["jobs"] or {})}
-    statuses_by_job: dict[str, dict[str, Any]] = {}
-    for name, report in job_reports.items():
-        for job, status in report["job_statuses"].items():
-            statuses_by_job.setdefault(job, {})[name] = status
+def _job_statuses(reports: Mapping[str, Report]) -> dict[str, Mapping[str, Any]]:
+    """By node, for the nodes that could read their records."""
+    job_reports = {name: report["jobs"] or {} for name, report in reports.items()}
+    return {name: report["job_statuses"] for name, report in job_reports.items() if "job_statuses" in report}
+
+
+def _job_views(reports: Mapping[str, Report]) -> list[JobView]:
+    by_job: dict[str, dict[str, Any]] = {}
+    for name, statuses in _job_statuses(reports).items():
+        for job, status in statuses.items():
+            by_job.setdefault(job, {})[name] = status
+    return [JobView(newest(status["record"] for status in copies.values()), copies) for copies in by_job.values()]
+
+
+def unreported_jobs(reports: Mapping[str, Report], node_name: Callable[[str], str]) -> dict[str, set[str]]:
+    """By node, those of its jobs that it has left out and another reports as unfinished. They may have ended."""
+    reporting = _job_statuses(reports)
+    by_node: dict[str, set[str]] = {}
+    for view in _job_views(reports):
+        for name in map(node_name, () if view.record.outcome else view.record.nodes):
+            if name in reporting and name not in view.statuses:
+                by_node.setdefault(name, set()).add(view.record.spec.id)
+    return by_node
+
+
+def jobs_of(reports: Mapping[str, Report], unreported: Sequence[Record] = ()) -> list[dict[str, Any]]:
+    """Unfinished jobs, and then the last few that ended, each as `jobs` describes it.
+
+    `unreported` are copies that the reports leave out. A job is skipped if one of them has a later end.
+    """
     jobs = []
-    for job, statuses in statuses_by_job.items():
-        record = newest(status["record"] for status in statuses.values())
-        # Skip a stale record of a job that another node knows to have ended.
-        if all(report["ended"].get(job, []) <= list(record.version) for report in job_reports.values()):
-            jobs.append(summarize(JobView(record, statuses)).row())
+    for view in _job_views(reports):
+        ends = [copy for copy in unreported if copy.outcome and copy.spec.id == view.record.spec.id]
+        if all(copy.version <= view.record.version for copy in ends):
+            jobs.append(summarize(view).row())
     unfinished = sorted((job for job in jobs if not job["ended"]), key=lambda job: job["submitted"])
     return unfinished + sorted((job for job in jobs if job["ended"]), key=lambda job: -job["ended"])[:_RECENT_JOBS]

@@ -16,6 +16,7 @@ from provision.shared import paths
 from provision.shared.errors import GpufabError, InputError
 from provision.shared.jobs.launchers import LAUNCHERS
 from provision.shared.jobs.record import Record
+from provision.shared.jobs.selection import Selection
 from provision.shared.jobs.spec import INTERACTIVE
 from provision.shared.jobs.view import JobView
 from provision.shared.protocol.call import Call
@@ -208,7 +209,7 @@ def find_own(client: JobClient, text: str, force: bool) -> JobView:
 
 def find_only_shell(client: JobClient) -> JobView:
     """The user's unfinished shell, if there is exactly one."""
-    jobs = [job for job in client.list_jobs(quietly=True) if job.state in ("running", "waiting")]
+    jobs = [job for job in client.select(Selection(last=0), quietly=True) if job.state in ("running", "waiting")]
     shells = [job for job in jobs if job.record.spec.entry == INTERACTIVE and client.is_owner(job.record)]
     if not shells:
         raise InputError("you have no shell on the cluster", "Start one with `gpufab shell --gpus 1`, or name a job.")

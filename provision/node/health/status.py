@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import heapq
 import json
 import os
 import shutil
 import time
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from provision.node import deferrals
 from provision.node.health.problems import HealthReader
-from provision.node.jobs import caches, claims, store
+from provision.node.jobs import caches, claims, listing
 from provision.node.kubernetes import membership
 from provision.node.link import Link
 from provision.node.slurm import membership as slurm
@@ -40,7 +41,7 @@ def report(
         "gpus": Probe(_GpuReader(timeout).read),
         "docker": Probe(lambda: _docker_state(timeout)),
         "deferred": Probe(lambda: {"changes": deferrals.outstanding()}),
-        "jobs": Probe(_JobReader(job_status).read),
+        "jobs": Probe(lambda: _read_jobs(job_status)),
         "caches": Probe(lambda: {"bytes": gauge.read()}),
         "health": Probe(HealthReader(timeout).read),
     }
@@ -132,39 +133,17 @@ def _docker_state(timeout: float) -> dict[str, Any]:
     return {"state": "running"}
 
 
-class _EndedJob(NamedTuple):
-    modified_at: float  # of its record file
-    ended_at: float
-    version: list[Any]
-
-
-class _JobReader:
-    """For older ended jobs only the version is sent, which is enough to recognise another node's stale record."""
-
-    def __init__(self, job_status: Callable[[str], Mapping[str, Any]]) -> None:
-        self._job_status = job_status
-        self._ended: dict[str, _EndedJob] = {}
-
-    def read(self) -> dict[str, Any]:
-        statuses, ended = {}, {}
-        for job in store.jobs():
-            with contextlib.suppress(GpufabError, OSError, KeyError):  # damaged, or just pruned
-                modified_at = os.path.getmtime(f"{paths.job(job)}/record.json")
-                if job in self._ended and self._ended[job].modified_at == modified_at:
-                    ended[job] = self._ended[job]
-                    continue
-                status = self._job_status(job)
-                record = status["record"]
-                if record["outcome"]:
-                    ended[job] = _EndedJob(modified_at, record["ended"] or 0, [*record["term"], record["revision"]])
-                else:
-                    statuses[job] = status
-        self._ended = ended
-        for job in sorted(ended, key=lambda job: ended[job].ended_at)[-_RECENT_JOBS:]:
-            statuses[job] = self._job_status(job)
-        return {
-            "job_statuses": {job: status for job, status in statuses.items() if status["record"]},
-            "ended": {job: ended[job].version for job in ended},
-            "claims": claims.held(),
-            "drain": claims.drain(),
-        }
+def _read_jobs(job_status: Callable[[str], Mapping[str, Any]]) -> dict[str, Any]:
+    """The unfinished jobs, and the last few that ended."""
+    headings = listing.headings()
+    unfinished = [job for job, heading in headings.items() if not heading.state]
+    recent = heapq.nlargest(_RECENT_JOBS, headings, key=lambda job: headings[job].ended)
+    statuses = {}
+    for job in {*unfinished, *recent}:
+        with contextlib.suppress(GpufabError, OSError, KeyError):  # damaged, or just pruned
+            statuses[job] = job_status(job)
+    return {
+        "job_statuses": {job: status for job, status in statuses.items() if status["record"]},
+        "claims": claims.held(),
+        "drain": claims.drain(),
+    }

@@ -58,11 +58,23 @@ class LocalNode:
     def glob(self, pattern: str) -> list[str]:
         return sorted(glob.glob(pattern))
 
+    def list_directory(self, path: str) -> list[str]:
+        """In any order. Empty if there is no such directory."""
+        try:
+            return os.listdir(path)
+        except FileNotFoundError:
+            return []
+
     def make_private_directory(self, path: str) -> None:
         os.makedirs(path, 0o700, exist_ok=True)
 
     def remove(self, path: str) -> None:
         disk.remove(path)
+
+    def remove_durably(self, path: str) -> None:
+        """The file does not come back after a power cut."""
+        disk.remove(path)
+        disk.sync_parent_directory(path)
 
     def remove_tree(self, path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)

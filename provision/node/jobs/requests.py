@@ -13,6 +13,7 @@ from provision.node.jobs import (
     claims,
     disks,
     job_status,
+    listing,
     logs,
     outputs,
     part,
@@ -31,6 +32,7 @@ from provision.node.state import State
 from provision.node.system import docker, gpus, rdma_ports, storage
 from provision.shared import paths
 from provision.shared.errors import GpufabError
+from provision.shared.jobs.selection import ID, Selection
 from provision.shared.protocol.jobs import (
     Claim,
     Drained,
@@ -187,18 +189,16 @@ class Requests(Jobs):
     # Requests from observers and users
 
     def job_statuses(self, text: str) -> dict[str, JobStatus]:
-        may_be_a_name = not store.ID.fullmatch(text)
-        jobs = []
-        for job in store.jobs(self._node):
-            with contextlib.suppress(GpufabError):  # one damaged record must not hide the others
-                if text in job or (may_be_a_name and store.spec_has(job, "name", text)):
-                    jobs.append(job)
+        jobs = [text] if ID.fullmatch(text) else [job for job in store.jobs(self._node) if text in job]
         return self.statuses_of(jobs)
+
+    def select(self, selection: Mapping[str, Any]) -> Mapping[str, Sequence[Any]]:
+        return Selection(**selection).apply(listing.headings(self._node, updates_index=True))
 
     def statuses_of(self, jobs: Sequence[str]) -> dict[str, JobStatus]:
         statuses = {}
         for job in jobs:
-            with contextlib.suppress(GpufabError):
+            with contextlib.suppress(GpufabError):  # one damaged record must not hide the others
                 statuses[job] = self._job_status(job)
         return {job: status for job, status in statuses.items() if status["record"]}
 
@@ -266,6 +266,7 @@ class Requests(Jobs):
                     self._node.remove_tree(paths.job(job))
                     self._node.remove(store.unsaved_end(job))
                     enrolments.withdraw(job, self._node)
+        listing.headings(self._node, updates_index=True)
 
     def _job_status(self, job: str) -> JobStatus:
         return job_status.read(job, self._node)

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import json
-import re
 from typing import Any, Mapping, Sequence
 
-from provision.node.jobs import disks
+from provision.node.jobs import disks, ended_index
 from provision.node.jobs.local_node import THIS_NODE, LocalNode
-from provision.shared import disk, paths
+from provision.shared import paths
 from provision.shared.errors import Superseded
 
 # Readers of format 1 crash on a field that they do not know, but skip a newer format. New fields need no format 3.
 RECORD_FORMAT = 2
-ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 def jobs(node: LocalNode = THIS_NODE) -> list[str]:
     return sorted(path.split("/")[-2] for path in node.glob(f"{paths.JOBS}/*/record.json"))
 
 
+def saved_record(job: str, node: LocalNode) -> dict[str, Any]:
+    return node.read_record(f"{paths.job(job)}/record.json", RECORD_FORMAT)
+
+
 def record(job: str, node: LocalNode = THIS_NODE) -> dict[str, Any]:
-    saved = node.read_record(f"{paths.job(job)}/record.json", RECORD_FORMAT)
+    saved = saved_record(job, node)
     if saved and not saved.get("outcome") and (end := node.read_record(unsaved_end(job), RECORD_FORMAT)):
         return max(saved, end, key=lambda copy: (copy["term"], copy["revision"]))
     return saved
@@ -30,12 +31,6 @@ def record(job: str, node: LocalNode = THIS_NODE) -> dict[str, Any]:
 def unsaved_end(job: str) -> str:
     """Where an ended job's record is kept if the disk is full. Without it, the job would look lost."""
     return f"{paths.RUNTIME}/ended/{job}.json"
-
-
-def spec_has(job: str, key: str, value: str) -> bool:
-    """The text search comes first, so that most records need not be parsed."""
-    text = disk.read(f"{paths.job(job)}/record.json") or ""
-    return f'"{key}": {json.dumps(value)}' in text and record(job)["spec"].get(key) == value
 
 
 def term(job: str, node: LocalNode) -> list[Any]:
@@ -58,7 +53,8 @@ def save(new: Mapping[str, Any], node: LocalNode) -> None:
     old = record(job, node)
     if not old or (old["term"], old["revision"]) < (list(new["term"]), new["revision"]):
         try:
-            node.write_record(f"{paths.job(job)}/record.json", new, version=RECORD_FORMAT)
+            with ended_index.replacing(old, new, node):
+                node.write_record(f"{paths.job(job)}/record.json", new, version=RECORD_FORMAT)
         except OSError as error:
             if not (error.errno in disks.FULL and new["outcome"]):
                 raise

@@ -215,7 +215,10 @@ class Jobs(Protocol):
         """Start the job's coordinator here. The start parameters include the secrets, which stay in memory."""
 
     def job_statuses(self, *, text: str) -> dict[str, JobStatus]:
-        """The jobs that have `text` in their id, or as their name."""
+        """The jobs that have `text` in their id."""
+
+    def select(self, *, selection: Mapping[str, Any]) -> Mapping[str, Sequence[Any]]:
+        """The Heading of each job in a Selection. This also brings the index of ended jobs up to date."""
 
     def statuses_of(self, *, jobs: Sequence[str]) -> dict[str, JobStatus]:
         """Those of these jobs that this node has a record of."""

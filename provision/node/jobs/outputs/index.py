@@ -13,7 +13,7 @@ import time
 import zlib
 from typing import Any, Mapping
 
-from provision.node.jobs import locks, store
+from provision.node.jobs import listing, locks, store
 from provision.shared import disk, paths
 from provision.shared.errors import GpufabError
 from provision.shared.jobs.outputs import names
@@ -37,7 +37,7 @@ def _file(output: str) -> str:
 def read(output: str) -> dict[str, Any]:
     entry = disk.read_record(_file(output))
     if not entry and os.path.isdir(paths.JOBS):
-        return _entries_of_first_format(paths.JOBS, os.stat(paths.JOBS).st_mtime_ns).get(output, {})
+        return _entry_of_first_format(output)
     return entry
 
 
@@ -75,18 +75,25 @@ def paths_of(spec: Mapping[str, Any]) -> set[str]:
     return {f"{host['workspace_dir']}/outputs/{spec['output']}" for host in spec["hosts"].values()}
 
 
-@functools.lru_cache(maxsize=1)
-def _entries_of_first_format(_jobs: str, _modified: int) -> dict[str, dict[str, Any]]:
-    """Entries for the jobs of record format 1, which kept no index. The arguments are only the cache's key."""
-    by_path = {}
-    for job in store.jobs():
+def _entry_of_first_format(output: str) -> dict[str, Any]:
+    """From the latest job of record format 1 that had this output. Those jobs kept no index."""
+    jobs = _jobs_of_first_format(paths.JOBS, os.stat(paths.JOBS).st_mtime_ns).get(names.split(output)[1], ())
+    for job in sorted(jobs, reverse=True):
         with contextlib.suppress(GpufabError):
             record = store.record(job)
             attempts = record.get("attempts", ())
             old_attempts = [attempt for attempt in attempts if attempt.get("epoch", FIRST_FORMAT) == FIRST_FORMAT]
-            if old_attempts:
-                spec = record["spec"]
+            if old_attempts and output in paths_of(spec := record["spec"]):
                 copies = [[part["node"]] for part in old_attempts[-1]["parts"]]
-                entry = Entry(spec["output"], spec["owner"], job, FIRST_FORMAT, copies)
-                by_path.update(dict.fromkeys(paths_of(spec), entry.raw()))
-    return by_path
+                return Entry(spec["output"], spec["owner"], job, FIRST_FORMAT, copies).raw()
+    return {}
+
+
+@functools.lru_cache(maxsize=1)
+def _jobs_of_first_format(_jobs: str, _modified: int) -> dict[str, list[str]]:
+    """By the name of their output. The arguments are only the cache's key."""
+    by_name: dict[str, list[str]] = {}
+    for job, heading in listing.headings().items():
+        if heading.unregistered_output:
+            by_name.setdefault(heading.unregistered_output, []).append(job)
+    return by_name
