@@ -26,6 +26,8 @@ NAMES = (
     "replication",
     "soak",
     "health",
+    "waiting",
+    "ended",
 )
 RESULTS = REPOSITORY / "build/bench"
 

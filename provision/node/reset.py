@@ -12,7 +12,7 @@ from typing import Any, Mapping
 from provision.node import deferrals, guard, timer
 from provision.node.converge import Item
 from provision.node.health import files as health_files
-from provision.node.jobs import claims, tickets, units
+from provision.node.jobs import boot_unit, claims, tickets, units
 from provision.node.jobs.outputs import nesting
 from provision.node.kubernetes import leaving
 from provision.node.machine import Machine
@@ -242,7 +242,7 @@ def forget(machine: Machine) -> None:
     state = machine.state
     created = [path for path in state.keys("files") if not state.get("files", path)["existed"]]
     created = sorted(set(created).difference(storage.not_local(created, state)))
-    for path in (guard.BOOT_LINK, guard.BOOT_UNIT, units.BOOT_LINK, units.BOOT_UNIT, claims.DRAIN, tickets.QUEUE):
+    for path in (guard.BOOT_LINK, guard.BOOT_UNIT, boot_unit.LINK, boot_unit.UNIT, claims.DRAIN, tickets.QUEUE):
         disk.remove(path)
     disk.remove(paths.MAINTENANCE_RECORD)
     disk.remove(loader.AGENT_CACHE)

@@ -39,9 +39,11 @@ def enter(ssh_connection: str, purpose: str = "", job: str = "") -> None:
         from provision.node.jobs import coordinator_unit
 
         if purpose == "wake":
-            coordinator_unit.wake(job)
+            coordinator_unit.wake_release(job)
         elif purpose == "standby":
             coordinator_unit.stand_by()
+        elif purpose == "queue-watcher":
+            coordinator_unit.watch_queue()
         else:
             coordinator_unit.coordinate(job)
     else:

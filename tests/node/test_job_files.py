@@ -55,9 +55,9 @@ def test_a_lower_term_is_refused_and_an_older_record_ignored():
 def test_tickets_keep_their_order_and_expire_unless_renewed(monkeypatch):
     def renew(job, now):
         monkeypatch.setattr(THIS_NODE.clock, "boot_time", lambda: now)
-        return [one["number"] for one in tickets.renew({"job": job, "seconds": 10}, None, THIS_NODE)]
+        return [one["number"] for one in tickets.renew([{"job": job, "seconds": 10, "number": None}], THIS_NODE)]
 
-    assert [renew("a", 0), renew("b", 1), renew("a", 2), renew("b", 9)] == [[1], [1, 2], [1], [1, 2]]
+    assert [renew("a", 0), renew("b", 1), renew("a", 2), renew("b", 9)] == [[1], [1, 2], [1, 2], [1, 2]]
     assert [renew("b", 13), renew("a", 14)] == [[2], [2, 3]]
 
 

@@ -174,12 +174,12 @@ class Cluster:
             node.boot()
 
     def _crash(self):
-        """A coordinator, a supervisor or a standby is killed."""
+        """A coordinator, a supervisor, a standby or a queue watcher is killed."""
         node = self._any_node()
         if node.units:
             kind, job = self.random.choice(list(node.units))
             node.stop_unit(kind, job)
-            if kind == units.STANDBY:  # systemd restarts it
+            if kind in (units.STANDBY, units.QUEUE_WATCHER):  # systemd restarts it
                 node.start_unit(kind, job)
             self.seen["crash"] += 1
 

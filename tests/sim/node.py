@@ -5,18 +5,18 @@ import functools
 import types
 
 from provision.node.dispatch import Dispatcher
-from provision.node.jobs import claims, coordinator, coordinator_unit, enrolment, store, units
+from provision.node.jobs import claims, coordinator, coordinator_unit, enrolment, parking, units
 from provision.node.jobs.peers import PeerPool
+from provision.node.jobs.queue_watcher import QueueWatcher
 from provision.node.jobs.requests import Requests
 from provision.node.jobs.standby import Standby
 from provision.node.jobs.supervisor import Supervisor
 from provision.node.notifications import job_events
 from provision.shared import paths
 from provision.shared.errors import GpufabError
-from provision.shared.jobs.record import Record
 from provision.shared.protocol.call import Call
 from provision.shared.protocol.jobs import Jobs
-from tests.sim.clock import Process, VirtualClock
+from tests.sim.clock import Condition, Process, VirtualClock
 from tests.sim.container import Container
 from tests.sim.network import Peer
 
@@ -34,6 +34,8 @@ class Node:
         self.files = {}
         self.units = {}
         self.containers = {}
+        self._to_wake = set()
+        self._unpark_signal = Condition(self.scheduler)
         self.dispatcher = Dispatcher({"Jobs": lambda: _Requests(self)})
 
     # Faults
@@ -47,8 +49,8 @@ class Node:
     def boot(self):
         self.kernel = Process()
         self.clock.offset = self.scheduler.random.uniform(5, 20) - self.scheduler.now
-        for path in self.glob(f"{paths.JOBS}/*/wake.py"):
-            coordinator_unit.wake(path.split("/")[-2], self)
+        jobs = sorted(self._to_wake)
+        coordinator_unit.wake(jobs, jobs, self)
 
     # Disk
 
@@ -84,6 +86,9 @@ class Node:
     def make_private_directory(self, path):
         pass
 
+    def rename(self, path, new_path):
+        self.files[new_path] = self.files.pop(path)
+
     def remove(self, path):
         self.files.pop(path, None)
 
@@ -94,7 +99,7 @@ class Node:
 
     # systemd
 
-    def start_unit(self, kind, job, properties=()):
+    def start_unit(self, kind, job, properties=(), is_parked=False):
         assert (kind, job) not in self.units
         self.units[kind, job] = Process(self.kernel)
         self.files[units.runtime_directory(kind, job)] = {}
@@ -104,8 +109,10 @@ class Node:
                 Supervisor(job, self, functools.partial(Container, self)).run()
             elif kind == units.STANDBY:
                 Standby(self, self._connect, self._coordinated_on).run()
+            elif kind == units.QUEUE_WATCHER:
+                QueueWatcher(self, self._connect).run()
             else:
-                self._coordinate(job)
+                self._coordinate(job, is_parked)
             self.stop_unit(kind, job)
 
         self.scheduler.spawn(self.units[kind, job], run, self.scheduler.random.uniform(0, 0.2))
@@ -127,11 +134,21 @@ class Node:
     def report_loss(self, record, name, reason, secrets):
         self.cluster.losses[record.spec.id].append(reason)
 
-    def _coordinate(self, job):
-        params = coordinator_unit.read_start_params(job, self)
-        record = Record.parse(store.record(job, self))
-        peers = self._connect(record.spec, record.lead)
-        coordinator.Coordinator(record, params, self, peers, _NoOutputs()).run()
+    def _coordinate(self, job, is_parked):
+        while True:
+            if is_parked:
+                self.cluster.seen["parked"] += 1
+                self._unpark_signal.wait_for(lambda: self.exists(parking.params_file(job)))
+                self.scheduler.pause(self.scheduler.random.uniform(0, 0.5))
+            params = coordinator_unit.read_start_params(job, self)
+            record = parking.read_record(job, params, self)
+            peers = self._connect(record.spec, record.lead)
+            is_parked = coordinator.Coordinator(record, params, self, peers, _NoOutputs()).run()
+            if not is_parked:
+                return
+
+    def signal_parked_unit(self, job):
+        self._unpark_signal.notify_all()
 
     def stop_unit(self, kind, job):
         if unit := self.units.pop((kind, job), None):
@@ -144,9 +161,9 @@ class Node:
         return (kind, job) in self.units
 
     def wake_at_boot(self, job, wanted):
-        self.remove(f"{paths.job(job)}/wake.py")
+        self._to_wake.discard(job)
         if wanted:
-            self.files[f"{paths.job(job)}/wake.py"] = {}
+            self._to_wake.add(job)
 
     # Docker
 
@@ -181,7 +198,8 @@ class _Requests(Requests):
             "reserved": enrolment.reservations(self._node),
             "images": ["train"],
             "policy": None,
-            **{key: [] for key in ("gpu_users", "rdma_ports", "drain", "ports", "missing")},
+            "drain": claims.drain(self._node),
+            **{key: [] for key in ("gpu_users", "rdma_ports", "ports", "missing")},
         }
 
     def mark(self, path, user, present):

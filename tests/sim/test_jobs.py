@@ -31,7 +31,7 @@ def test_no_schedule_breaks_a_promise():
 
     faults = ("partition", "freeze", "reboot", "crash", "stall")
     actions = ("stop", "restart", "resume of a lost job", "resume of a failed job", "resume of a stopped job")
-    for name in (*faults, *actions, "succeeded", "failed", "stopped", "node-down"):
+    for name in (*faults, *actions, "succeeded", "failed", "stopped", "node-down", "parked"):
         assert seen[name] > SCHEDULES / 50, name
 
 

@@ -16,23 +16,23 @@ from provision.shared.jobs.offers import Offer
 from provision.shared.jobs.placement import Allocation, Shortage, could_fit, place
 from provision.shared.jobs.plan import NodePlan, container_name
 from provision.shared.jobs.record import Record
-from provision.shared.protocol.call import Call
-from provision.shared.protocol.jobs import Claim, Jobs, NodePolicy, UnderTerm
+from provision.shared.protocol.call import Ask, Call, Json
+from provision.shared.protocol.jobs import Awaited, Claim, Jobs, NodePolicy, TicketRequest, UnderTerm
 from provision.shared.text import counted, inflect, list_some
 
 _EXCLUDE_SECONDS = 60
+_WATCH_SECONDS = 0.2
+_WATCH_SECONDS_PER_NODE = 0.005
 
 
 class NoQuorum(Shortage):
     """Too few witnesses answer to rule out that another coordinator is at work."""
 
 
-class QueuedBehind(Shortage):
-    """Jobs that are earlier in the queue must start first."""
-
-
 class Admission:
-    def __init__(self, record: Record, peers: PeerPool, clock: Clock, likely: Sequence[str]) -> None:
+    def __init__(
+        self, record: Record, peers: PeerPool, clock: Clock, likely: Sequence[str], ask_surveys: Ask | None = None
+    ) -> None:
         self._record = record
         self._spec = record.spec
         self._peers = peers
@@ -41,11 +41,14 @@ class Admission:
         self._even = LAUNCHERS[self._spec.launcher].even
         # Where the job fitted a moment ago. These nodes are surveyed first, unless the job needs to know its spares.
         self._likely = () if self._spec.max_restarts else likely
-        self._ticket_nodes = list(record.sharers or self._spec.candidates)
-        self._silent_nodes: list[str] = []
+        self._ask_surveys = ask_surveys or peers.ask
+        self._claimants: dict[str, set[str]] = {}  # by node, at the last survey
+        self._jobs_ahead: set[str] = set()
         self._excluded: dict[str, tuple[float, GpufabError]] = {}
         self._pool: Sequence[Offer] = ()  # the nodes that were available to the job at the last survey
         self.queue = QueueClient(record, peers)
+        self.awaited = Awaited(nodes=list(record.sharers or self._spec.candidates), silent=[])
+        self.can_park = False  # after a shortage: whether the job can leave its wait to the queue watcher
         self.claimed_nodes: list[str] = []  # the nodes on which the job has a claim
         self.preferred: Sequence[str] = ()  # the nodes that have its outputs
 
@@ -63,20 +66,41 @@ class Admission:
         With `queues`, the job takes or renews a ticket. With `yields`, it leaves queued jobs the nodes that they need.
         """
         self._peers.ask(self.claimed_nodes, lambda _: Call(Jobs.hold, **self._job_and_term))
-        ahead = self.queue.renew(self._ticket_nodes, self._silent_nodes) if queues else []
+        self.can_park = False
+        self._claimants, self._jobs_ahead = {}, set()
+        ahead = self.queue.renew(self.ticket()) if queues else []
         if yields and not queues and not self._likely:
             ahead = self.queue.waiting()
+        self._jobs_ahead = {ticket["job"] for ticket in ahead}
+        return self.find_behind(ahead, queues)
+
+    def find_behind(self, ahead: Sequence[Json], queues: bool) -> list[Allocation]:
+        """As `find`, given the tickets that are ahead of the job's."""
+        try:
+            return self._place_behind(ahead, queues)
+        except Shortage:
+            self.can_park = queues and not self.is_first_in_line(ahead)
+            raise
+
+    def is_first_in_line(self, ahead: Sequence[Json]) -> bool:
+        """Whether the job waits for a node that no earlier job does. Only one job for each node can be."""
+        reserved = queries.reserved_nodes(queries.competing(ahead, self._spec, self.awaited["nodes"]))
+        return not reserved.issuperset(self.awaited["nodes"]) and not self._with_same_output(ahead)
+
+    def _with_same_output(self, tickets: Sequence[Json]) -> list[Json]:
         output = self._spec.outputs_on(self._spec.queue)
-        earlier = [ticket for ticket in ahead if ticket.get("output") == output]
-        if queues and earlier:
+        return [ticket for ticket in tickets if ticket.get("output") == output]
+
+    def _place_behind(self, ahead: Sequence[Json], queues: bool) -> list[Allocation]:
+        if queues and (earlier := self._with_same_output(ahead)):
             self.yield_nodes()
-            cause = f"job {earlier[-1]['job']} is ahead of it, with the same output"
-            raise QueuedBehind(cause, "", is_transient=True)
+            raise Shortage(f"job {earlier[-1]['job']} is ahead of it, with the same output", "", is_transient=True)
         # A node that has just come back goes to the earlier job, which may not have noticed yet.
         same_kind = [ticket for ticket in ahead if ticket.get("on_gpus") == self._spec.on_gpus]
         awaited = {name for ticket in same_kind for name in ticket.get("silent", ())}
         ahead = queries.competing(ahead, self._spec, self._spec.candidates)
-        names = [name for name in self._spec.candidates if name not in queries.reserved_nodes(ahead)]
+        reserved = queries.reserved_nodes(ahead)
+        names = [name for name in self._spec.candidates if name not in reserved]
         likely = [name for name in names if name in self._likely]
         self._likely = ()
         if likely:
@@ -88,35 +112,61 @@ class Admission:
             if len(names) < len(self._spec.candidates):
                 cause = f"the free slots are reserved for {queries.describe_tickets(ahead)}"
                 reason = f"{counted(len(ahead), 'job is', 'jobs are')} ahead of it in the queue"
-                raise QueuedBehind(cause, "Add --wait.", is_transient=True, reason=reason) from None
+                raise Shortage(cause, "Add --wait.", is_transient=True, reason=reason) from None
             raise
+
+    def wait_for_change(self, seconds: float) -> None:
+        """After a shortage, wait this long, or until a claim is released or an earlier job has left the queue."""
+        deadline = self._clock.monotonic() + seconds
+        interval = _WATCH_SECONDS + _WATCH_SECONDS_PER_NODE * len(self._claimants)
+        while deadline - self._clock.monotonic() > interval:
+            self._clock.sleep(interval)
+            replies, _ = self._peers.ask(self._claimants, lambda _: Call(Jobs.claimants))
+            if any(self._claimants[name].difference(jobs) for name, jobs in replies.items()):
+                return
+            if self._jobs_ahead and self._jobs_ahead.difference(ticket["job"] for ticket in self.queue.waiting()):
+                return
+        self._clock.sleep(max(deadline - self._clock.monotonic(), 0))
+
+    def ticket(self) -> TicketRequest:
+        spec = self._spec
+        return TicketRequest(
+            job=spec.id,
+            owner=spec.owner,
+            number=self._record.ticket,
+            nodes=self.awaited["nodes"],
+            silent=self.awaited["silent"],
+            seconds=spec.ticket_seconds,
+            output=spec.outputs_on(spec.queue),
+            on_gpus=spec.on_gpus,
+        )
 
     def yield_nodes(self) -> None:
         """Let later jobs go first, while this one waits for something other than slots."""
-        self._ticket_nodes = []
-        self._silent_nodes = []
+        self.awaited = Awaited(nodes=[], silent=[])
 
     def renew(self) -> None:
         """Keep the claims and the ticket that the job has."""
         self._peers.ask(self.claimed_nodes, lambda _: Call(Jobs.hold, **self._job_and_term))
         if self._record.ticket:
             with contextlib.suppress(Shortage):
-                self.queue.renew(self._ticket_nodes, self._silent_nodes)
+                self.queue.renew(self.ticket())
 
     def _place(self, names: Sequence[str], awaited: Collection[str]) -> list[Allocation]:
         record, spec = self._record, self._spec
         if not names:
             raise Shortage("no node is available to the job", "", is_transient=True)
         previous_layout = {part.node: part.ranks for part in record.attempts[-1].parts} if record.attempts else {}
-        offers, (_, errors) = queries.survey(self._peers.ask, spec, names)
-        self._silent_nodes = [name for name, error in errors.items() if isinstance(error, Silent)]
+        offers, (replies, errors) = queries.survey(self._ask_surveys, spec, names)
+        self._claimants = {name: {claim["job"] for claim in reply["claims"]} for name, reply in replies.items()}
+        self.awaited["silent"] = [name for name, error in errors.items() if isinstance(error, Silent)]
         errors.update(self.excluded())
         pool = [offer for offer in offers if offer.on_gpus == spec.on_gpus and offer.slots and offer.name not in errors]
         if len(names) == len(spec.candidates):
             # A job that could not start even on idle nodes must not hold up those behind it.
             usable = [offer for offer in pool if not offer.drained and offer.name in (record.sharers or names)]
             fits_when_idle = could_fit(spec.np, usable, self._even, spec.nodes)
-            self._ticket_nodes = [offer.name for offer in usable] if fits_when_idle else []
+            self.awaited["nodes"] = [offer.name for offer in usable] if fits_when_idle else []
         pool = [dataclasses.replace(offer, free=0) if offer.name in awaited else offer for offer in pool]
         try:
             allocations = self._fit(pool, previous_layout)

@@ -8,8 +8,8 @@ import traceback
 from concurrent.futures import Future
 from typing import Any, Callable, Mapping, NoReturn, Sequence, TypeVar
 
-from provision.node.jobs import environments, hook, link_check, staging, units
-from provision.node.jobs.admission import Admission, NoQuorum, QueuedBehind
+from provision.node.jobs import environments, hook, link_check, parking, staging
+from provision.node.jobs.admission import Admission, NoQuorum
 from provision.node.jobs.attempt import AttemptMonitor
 from provision.node.jobs.limits import Limits
 from provision.node.jobs.local_node import LocalNode
@@ -31,7 +31,6 @@ T = TypeVar("T")
 
 _HOLD_SECONDS = 10
 _RACE_SECONDS = 3  # for a job that does not wait: another job's claims may be about to be released
-_BROADCAST_SECONDS = 300
 
 
 class _Stopped(Exception):
@@ -42,6 +41,10 @@ class _Relinquished(Exception):
     """The job now belongs to another coordinator, or to none."""
 
 
+class _Parked(Exception):
+    """The job now waits under the queue watcher."""
+
+
 class Coordinator:
     """Runs one job, attempt after attempt.
 
@@ -50,7 +53,8 @@ class Coordinator:
     - `down` and `shunned`: the nodes that do not answer, and those to exclude;
     - `settle`: the seconds until an earlier coordinator's leases have run out;
     - `previous_lead`: that coordinator's node;
-    - `is_new`: the next attempt is not an automatic restart.
+    - `is_new`: the next attempt is not an automatic restart;
+    - `waited`: the seconds for which it has already waited for slots.
     """
 
     def __init__(
@@ -60,7 +64,6 @@ class Coordinator:
         self._spec = record.spec
         self._params = params
         self._here = record.lead
-        self._next_broadcast = 0.0
         self._node = node
         self._clock = node.clock
         self._peers = peers
@@ -71,10 +74,13 @@ class Coordinator:
             self._peers.mark_unreachable(name, Silent("the node does not answer"))
         self._admission.exclude({name: GpufabError(*reason) for name, reason in params.get("shunned", {}).items()})
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns whether the job has been parked."""
         try:
             try:
                 outcome = self._run_attempts()
+            except _Parked:
+                return True
             except _Stopped:
                 outcome = self._stopped_outcome()
             except GpufabError as failure:
@@ -88,10 +94,11 @@ class Coordinator:
             for name in list(self._admission.claimed_nodes):
                 with contextlib.suppress(LeadershipLost):
                     self._admission.release([name])
+        return False
 
     def _run_attempts(self) -> Outcome:
         record = self._record
-        if "likely" not in self._params:  # resumed, or woken at boot: perhaps only to learn that the job has ended
+        if "likely" not in self._params:  # resumed or unparked: perhaps only to learn that the job has ended
             self._publisher.publish(standbys=[self._here])
         if record.current:
             self._clock.sleep(self._params.get("settle", 0))
@@ -106,7 +113,7 @@ class Coordinator:
             self._publisher.publish()
 
     def _stop_request(self) -> Mapping[str, Any]:
-        return self._node.read_record(f"{units.runtime_directory(units.COORDINATOR, self._spec.id)}/stop.json")
+        return self._node.read_record(parking.stop_file(self._spec.id))
 
     def _stopped_outcome(self) -> Outcome:
         return Outcome("stopped", 130, f"stopped by {self._stop_request()['by']}")
@@ -114,10 +121,10 @@ class Coordinator:
     def _acquire(self) -> list[NodePlan]:
         """Wait for slots and claim them. A restart goes ahead of the queue for a while, and keeps the slots it has."""
         spec, admission = self._spec, self._admission
-        began = self._clock.monotonic()
+        began = self._clock.monotonic() - self._params.get("waited", 0)
         timeout = spec.restart_seconds if self._record.attempts and not self._params.get("is_new") else 0
         is_restart = bool(timeout)
-        self._params = {**self._params, "is_new": False}
+        self._params = {**self._params, "is_new": False, "waited": 0}
         while True:
             if self._stop_request():
                 raise _Stopped
@@ -161,9 +168,11 @@ class Coordinator:
         if not (spec.wait or is_cut_off) and waited > max(timeout, _RACE_SECONDS):
             raise self._final_error(shortage, timeout) from None
         if spec.wait or timeout:
-            self._report_waiting(shortage)
+            self._publisher.report_waiting(shortage.reason)
+        if admission.can_park and not self._stop_request():
+            self._park(timeout)
         interval = min(0.5 + waited / 60, 5, spec.ticket_seconds / 5)
-        self._clock.sleep(interval * self._clock.random.uniform(0.8, 1.2))
+        admission.wait_for_change(interval * self._clock.random.uniform(0.8, 1.2))
 
     def _prefers_other_nodes(self, nodes: Sequence[str], is_restart: bool) -> bool:
         """True if the placement was made before it was known that other nodes have the outputs."""
@@ -233,21 +242,16 @@ class Coordinator:
         within = f" within {timeout} s" if timeout else ""
         return GpufabError(f"the job could not restart{within}: {shortage.cause}", fix)
 
-    def _report_waiting(self, shortage: Shortage) -> None:
-        record, reason = self._record, shortage.reason
-        # All nodes get the record now and then, which shows whether the job was stopped while this node was cut off.
-        is_due = self._clock.monotonic() > self._next_broadcast
-        if is_due or reason != record.waiting_for:
-            has_just_begun = not record.waiting_for
-            record.waiting_for = reason
-            if is_due or has_just_begun:
-                standbys = [self._here, *record.witnesses]
-                self._publisher.publish(with_code=standbys, standbys=standbys)
-                self._next_broadcast = self._clock.monotonic() + _BROADCAST_SECONDS
-            else:
-                self._publisher.publish(names=[])
-        if isinstance(shortage, QueuedBehind):  # a long queue must not keep an agent for each job on every node
-            self._peers.keep_only([self._admission.queue.node])
+    def _park(self, timeout: int) -> None:
+        """Returns only if the job could not be parked. A restart stays one, and has used up its `timeout`."""
+        params = {"secrets": self._params["secrets"], "is_new": not timeout, "waited": timeout}
+        params.update(record=self._record.raw(), awaited=self._admission.awaited, excluded=self._excluded())
+        with contextlib.suppress(GpufabError, OSError):
+            parking.park(self._spec.id, params, self._node)
+            raise _Parked
+
+    def _excluded(self) -> dict[str, list[str]]:
+        return {name: [error.cause, error.fix] for name, error in self._admission.excluded().items()}
 
     def _learn_addresses(self, allocations: Sequence[Allocation]) -> None:
         """Fill in the addresses of nodes that were down at submission. A coordinator on such a node needs its own."""
@@ -277,7 +281,7 @@ class Coordinator:
             "likely": nodes,
             "down": self._peers.backed_off(),
             "is_new": is_new,
-            "shunned": {name: [error.cause, error.fix] for name, error in self._admission.excluded().items()},
+            "shunned": self._excluded(),
         }
         call = Call(Jobs.coordinate, record=record.raw(), start_parameters=params)
         _, errors = self._peers.ask([record.lead], lambda _: call)

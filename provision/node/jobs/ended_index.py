@@ -60,7 +60,7 @@ def write(shard: str, headings: Mapping[str, Heading], node: LocalNode) -> None:
 @contextlib.contextmanager
 def replacing(old: Mapping[str, Any], new: Mapping[str, Any], node: LocalNode) -> Iterator[None]:
     """Surrounds the write of a job's record."""
-    if old and not old["outcome"] and not new["outcome"]:
+    if old and not old.get("outcome") and not new.get("outcome"):
         yield
         return
     job = new["spec"]["id"]
@@ -69,5 +69,5 @@ def replacing(old: Mapping[str, Any], new: Mapping[str, Any], node: LocalNode) -
         if headings.pop(job, None):
             write(job[-1], headings, node)
         yield
-        if new["outcome"]:
+        if new.get("outcome"):
             write(job[-1], {**headings, job: heading_of(new)}, node)

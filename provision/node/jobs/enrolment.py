@@ -6,9 +6,9 @@ An enrolment is a file in /run, since it holds the job's secrets. After a reboot
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
-from provision.node.jobs import store, units
+from provision.node.jobs import release_units, store, units
 from provision.node.jobs.local_node import LocalNode
 from provision.shared import paths
 from provision.shared.errors import GpufabError
@@ -28,24 +28,14 @@ def _name_file(job: str) -> str:
     return f"{paths.job(job)}/standby.json"
 
 
-def leaving_file(agent: str) -> str:
-    """It exists once the standby unit has decided to exit, and so will not see a new enrolment."""
-    return f"{units.runtime_directory(units.STANDBY, agent)}/leaving.json"
-
-
 def enrol(job: str, name: str, secrets: Mapping[str, str] | None, node: LocalNode) -> None:
     """`secrets` is None after a reboot. The caller holds the job's lock."""
     with contextlib.suppress(OSError):  # with a full disk, the node stands by only until it reboots
         if not node.exists(_name_file(job)):
             node.write_record(_name_file(job), {"node": name})
         node.wake_at_boot(job, True)
-    agent = node.agent_id()
-    with node.lock("standby"):
-        node.write_record(_file(job), {"agent": agent, "node": name, "secrets": secrets}, mode=0o600)
-        if node.exists(leaving_file(agent)):
-            node.stop_unit(units.STANDBY, agent)
-        if not node.is_unit_up(units.STANDBY, agent):
-            node.start_unit(units.STANDBY, agent, ["Restart=on-failure", "RestartSec=3"])
+    with release_units.running(units.STANDBY, node):
+        node.write_record(_file(job), {"agent": node.agent_id(), "node": name, "secrets": secrets}, mode=0o600)
 
 
 def name_in_record(job: str, node: LocalNode) -> str:
@@ -93,13 +83,12 @@ def state(job: str, raw_record: Mapping[str, Any], node: LocalNode) -> Standby:
     return "ready" if is_ready else "watching"
 
 
-def reserve_after_boot(node: LocalNode) -> None:
+def reserve_after_boot(jobs: Iterable[str], node: LocalNode) -> None:
     """Keep the slots of interrupted jobs that will restart, so that the queue does not take them first."""
     if node.exists(_RESERVATIONS):
         return
     reserved = []
-    for path in node.glob(f"{paths.JOBS}/*/wake.py"):
-        job = path.split("/")[-2]
+    for job in jobs:
         with contextlib.suppress(GpufabError, KeyError, TypeError):  # one damaged record must not hide the others
             reserved += _reservations_of(Record.parse(store.record(job, node)), node)
     node.write_record(_RESERVATIONS, {"jobs": reserved})

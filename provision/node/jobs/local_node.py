@@ -10,7 +10,7 @@ import os
 import shutil
 from typing import Any, ContextManager, Iterable, Mapping, Sequence
 
-from provision.node.jobs import locks, rank_reports, units
+from provision.node.jobs import boot_unit, locks, rank_reports, units
 from provision.node.kubernetes import membership
 from provision.node.slurm import membership as slurm
 from provision.shared import disk
@@ -68,6 +68,9 @@ class LocalNode:
     def make_private_directory(self, path: str) -> None:
         os.makedirs(path, 0o700, exist_ok=True)
 
+    def rename(self, path: str, new_path: str) -> None:
+        os.replace(path, new_path)
+
     def remove(self, path: str) -> None:
         disk.remove(path)
 
@@ -79,8 +82,11 @@ class LocalNode:
     def remove_tree(self, path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
-    def start_unit(self, kind: str, job: str, properties: Sequence[str] = ()) -> None:
-        units.start(kind, job, properties)
+    def start_unit(self, kind: str, job: str, properties: Sequence[str] = (), is_parked: bool = False) -> None:
+        units.start(kind, job, properties, is_parked)
+
+    def signal_parked_unit(self, job: str) -> None:
+        units.signal_parked(job)
 
     def stop_unit(self, kind: str, job: str) -> None:
         units.stop(kind, job)
@@ -89,7 +95,10 @@ class LocalNode:
         return units.is_up(kind, job)
 
     def wake_at_boot(self, job: str, enabled: bool) -> None:
-        units.wake_at_boot(job, enabled)
+        if enabled:
+            boot_unit.add(job, units.agent_id())
+        else:
+            boot_unit.remove(job)
 
     def agent_id(self) -> str:
         return units.agent_id()

@@ -121,7 +121,9 @@ class Peer:
 
         def read_code() -> Iterator[bytes]:
             nonlocal began
-            with open(store.archive(self._job), "rb") as file:
+            # The queue watcher sends the records of many jobs over one channel.
+            job = call.arguments["record"]["spec"]["id"] if "record" in call.arguments else self._job
+            with open(store.archive(job), "rb") as file:
                 while chunk := file.read(_CHUNK_BYTES):
                     yield chunk
             began = time.monotonic()

@@ -11,6 +11,8 @@ from provision.shared.jobs.record import Record
 from provision.shared.protocol.call import Answers, Call
 from provision.shared.protocol.jobs import Enrolment, Jobs
 
+_BROADCAST_SECONDS = 300
+
 
 class Publisher:
     def __init__(self, record: Record, secrets: Mapping[str, str], node: LocalNode, peers: PeerPool) -> None:
@@ -19,6 +21,24 @@ class Publisher:
         self._here = record.lead
         self._node = node
         self._peers = peers
+        self._next_broadcast = 0.0
+
+    def is_report_due(self, reason: str) -> bool:
+        return reason != self._record.waiting_for or self._node.clock.monotonic() > self._next_broadcast
+
+    def report_waiting(self, reason: str) -> None:
+        """All nodes get the record now and then, which shows whether the job was stopped while this one was cut off."""
+        record, clock = self._record, self._node.clock
+        if not self.is_report_due(reason):
+            return
+        is_broadcast_due = clock.monotonic() > self._next_broadcast or not record.waiting_for
+        record.waiting_for = reason
+        if is_broadcast_due:
+            standbys = [self._here, *record.witnesses]
+            self.publish(with_code=standbys, standbys=standbys)
+            self._next_broadcast = clock.monotonic() + _BROADCAST_SECONDS
+        else:
+            self.publish(names=[])
 
     def publish_in_thread(self) -> None:
         """For the thread that renews the leases, which must not wait."""

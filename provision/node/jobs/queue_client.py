@@ -12,8 +12,15 @@ from provision.node.jobs.peers import PeerPool
 from provision.shared.jobs import queries
 from provision.shared.jobs.placement import Shortage
 from provision.shared.jobs.record import Record
+from provision.shared.jobs.spec import Spec
 from provision.shared.protocol.call import Call, Json
 from provision.shared.protocol.jobs import Jobs, TicketRequest
+
+
+def copy_to_backups(peers: PeerPool, spec: Spec, queue_node: str, tickets: Sequence[Json]) -> None:
+    """`tickets` are the first of those on `queue_node`."""
+    backups = spec.queue_nodes[spec.queue_nodes.index(queue_node) + 1 :]
+    peers.ask(backups, lambda _: Call(Jobs.copy_tickets, tickets=tickets))
 
 
 class QueueClient:
@@ -29,28 +36,19 @@ class QueueClient:
         answer = queries.ask_queue(self._peers.ask, self._spec, Call(Jobs.queue))
         return answer[1] if answer else []
 
-    def renew(self, nodes: Sequence[str], silent: Sequence[str]) -> list[Json]:
-        """Join the queue for these nodes, or stay in it. Returns the tickets that are ahead of the job's."""
+    def renew(self, ticket: TicketRequest) -> list[Json]:
+        """Join the queue, or stay in it. Returns the tickets that are ahead of the job's."""
         spec, record = self._spec, self._record
-        ticket = TicketRequest(
-            job=spec.id,
-            owner=spec.owner,
-            nodes=nodes,
-            silent=silent,
-            seconds=spec.ticket_seconds,
-            output=spec.outputs_on(spec.queue),
-            on_gpus=spec.on_gpus,
-        )
-        answer = queries.ask_queue(self._peers.ask, spec, Call(Jobs.renew_ticket, ticket=ticket, number=record.ticket))
+        answer = queries.ask_queue(self._peers.ask, spec, Call(Jobs.renew_tickets, tickets=[ticket]))
         if not answer:
             raise Shortage(queries.queue_is_down(spec.queue), "Check that node.", is_transient=True)
         self.node, tickets = answer
-        record.ticket = tickets[-1]["number"]
+        position = [other["job"] for other in tickets].index(spec.id)
+        record.ticket = tickets[position]["number"]
         if record.waiting_for and self._copied_from != self.node:  # a job that starts at once needs no copies
             self._copied_from = self.node
-            backups = spec.queue_nodes[spec.queue_nodes.index(self.node) + 1 :]
-            self._peers.ask(backups, lambda _: Call(Jobs.copy_tickets, tickets=tickets))
-        return tickets[:-1]
+            copy_to_backups(self._peers, spec, self.node, tickets[: position + 1])
+        return tickets[:position]
 
     def leave(self) -> None:
         record = self._record

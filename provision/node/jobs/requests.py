@@ -16,6 +16,7 @@ from provision.node.jobs import (
     listing,
     logs,
     outputs,
+    parking,
     part,
     polling,
     stacks,
@@ -26,7 +27,7 @@ from provision.node.jobs import (
 )
 from provision.node.jobs import enrolment as enrolments
 from provision.node.jobs.local_node import THIS_NODE, LocalNode
-from provision.node.jobs.tickets import keep_copies
+from provision.node.jobs.tickets import keep_copies, renew, with_all_names
 from provision.node.link import Link
 from provision.node.state import State
 from provision.node.system import docker, gpus, rdma_ports, storage
@@ -86,6 +87,9 @@ class Requests(Jobs):
             "policy": policy.own(self._node),
         }
 
+    def claimants(self) -> list[str]:
+        return [claim["job"] for claim in claims.held(self._node)]
+
     def mark(self, path: str, user: str, present: bool) -> None:
         outputs.mark(path, user, present)
 
@@ -93,10 +97,10 @@ class Requests(Jobs):
         return outputs.sees(path, user)
 
     def queue(self) -> list[dict[str, Any]]:
-        return tickets.with_all_names(tickets.waiting(self._node), self._node)
+        return with_all_names(tickets.waiting(self._node), self._node)
 
-    def renew_ticket(self, ticket: TicketRequest, number: int | None) -> list[dict[str, Any]]:
-        return tickets.with_all_names(tickets.renew(ticket, number, self._node), self._node)
+    def renew_tickets(self, tickets: Sequence[TicketRequest]) -> list[dict[str, Any]]:
+        return with_all_names(renew(tickets, self._node), self._node)
 
     def copy_tickets(self, tickets: Sequence[dict[str, Any]]) -> None:
         keep_copies(tickets, self._node)
@@ -111,7 +115,7 @@ class Requests(Jobs):
         before = claims.drain(self._node)
         drain_orders.apply({"by": by, "reason": reason, "since": self._clock.time()}, self._node, is_direct=True)
         others = self._node.pass_drain_on()
-        return {"was": before, "jobs": [claim["job"] for claim in claims.held(self._node)] + others}
+        return {"was": before, "jobs": self.claimants() + others}
 
     # Requests from a coordinator or a takeover, which are refused if their term is out of date
 
@@ -242,7 +246,7 @@ class Requests(Jobs):
 
     def request_stop(self, jobs: Sequence[str], by: str, grace: int) -> None:
         for job in jobs:
-            path = f"{units.runtime_directory(units.COORDINATOR, job)}/stop.json"
+            path = parking.stop_file(job)
             with contextlib.suppress(FileNotFoundError), self._node.lock(job):
                 shortest = min(grace, self._node.read_record(path).get("grace", grace))
                 self._node.write_record(path, {"by": by, "grace": shortest}, create_directory=False)
@@ -275,6 +279,4 @@ class Requests(Jobs):
 def start_coordinator(job: str, params: Mapping[str, Any], node: LocalNode) -> None:
     node.stop_unit(units.COORDINATOR, job)
     node.start_unit(units.COORDINATOR, job)
-    node.write_record(
-        f"{units.runtime_directory(units.COORDINATOR, job)}/brief.json", params, mode=0o600, create_directory=False
-    )
+    node.write_record(parking.params_file(job), params, mode=0o600, create_directory=False)

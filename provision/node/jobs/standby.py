@@ -13,7 +13,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any, Callable, Collection, Mapping, Optional
 
-from provision.node.jobs import enrolment, job_status, store, tickets, units
+from provision.node.jobs import enrolment, job_status, parking, release_units, store, tickets, units
 from provision.node.jobs.local_node import LocalNode
 from provision.node.jobs.peers import LeadershipLost, PeerPool, Silent
 from provision.shared import paths
@@ -86,11 +86,7 @@ class Standby:
     def _may_leave(self) -> bool:
         while self._reporters:
             self._reporters.pop().join()
-        with self._node.lock("standby"):
-            if self._jobs():
-                return False
-            self._node.write_record(enrolment.leaving_file(self._agent), {})
-            return True
+        return release_units.may_leave(units.STANDBY, self._node, self._jobs)
 
     def _tend(self, job: str, enrolled: Mapping[str, Any], watch: _Watch) -> None:
         node = self._node
@@ -121,6 +117,7 @@ class Standby:
             return 0
         record, here = Record.parse(raw), enrolled["node"]
         if self._node.is_unit_up(units.COORDINATOR, job):
+            parking.keep_watched(job, self._node)
             return self._note_alive(job, watch)
         coordinated = () if record.lead == here else self._coordinated_on(record.lead)
         if job in (coordinated or ()):

@@ -7,7 +7,6 @@ used. A reboot therefore renews them all, and a copy starts to age only when thi
 from __future__ import annotations
 
 import contextlib
-import copy
 from typing import Any, Iterator, Mapping, Sequence
 
 from provision.node.jobs import disks
@@ -36,20 +35,19 @@ def _write(queue: Mapping[str, Any], node: LocalNode) -> None:
 
 
 @contextlib.contextmanager
-def _open_queue(node: LocalNode, renewing: str = "") -> Iterator[dict[str, Any]]:
-    """The queue without its expired tickets. Changes to it are saved, and the job `renewing` is marked as alive."""
+def _open_queue(node: LocalNode, renewing: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """The queue without its expired tickets. Changes to it are saved, and the jobs `renewing` count as alive."""
     with node.lock("queue"):
         before = _read(node)
         now = node.clock.boot_time()
         saved_renewals = node.read_record(_RENEWED).get("at", {})
         renewed = {ticket["job"]: saved_renewals.get(ticket["job"], now) for ticket in before["tickets"]}
-        queue = copy.deepcopy(before)
-        queue["tickets"] = [ticket for ticket in queue["tickets"] if now - renewed[ticket["job"]] < ticket["seconds"]]
+        unexpired = [ticket for ticket in before["tickets"] if now - renewed[ticket["job"]] < ticket["seconds"]]
+        queue = {**before, "tickets": unexpired}
         yield queue
         if queue != before or node.exists(_UNSAVED):
             _write(queue, node)
-        if renewing:
-            renewed[renewing] = now
+        renewed.update(dict.fromkeys(renewing, now))
         if renewed != saved_renewals:
             node.write_record(_RENEWED, {"at": renewed})
 
@@ -61,16 +59,17 @@ def waiting(node: LocalNode) -> list[dict[str, Any]]:
         return list(queue["tickets"])
 
 
-def renew(ticket: Mapping[str, Any], number: int | None, node: LocalNode) -> list[dict[str, Any]]:
-    """Take a number if the job has none. Returns the tickets up to and including the job's own."""
-    with _open_queue(node, ticket["job"]) as queue:
-        others = [other for other in queue["tickets"] if other["job"] != ticket["job"]]
-        stored = next((other["number"] for other in queue["tickets"] if other["job"] == ticket["job"]), None)
-        own = {**ticket, "number": stored or number or queue["issued"] + 1}
-        queue["issued"] = max(queue["issued"], own["number"])
+def renew(requests: Sequence[Mapping[str, Any]], node: LocalNode) -> list[dict[str, Any]]:
+    """A job that has no number takes one. Returns all tickets."""
+    with _open_queue(node, [request["job"] for request in requests]) as queue:
+        by_job = {ticket["job"]: ticket for ticket in queue["tickets"]}
+        for request in requests:
+            number = by_job.get(request["job"], request)["number"] or queue["issued"] + 1
+            by_job[request["job"]] = {**request, "number": number}
+            queue["issued"] = max(queue["issued"], number)
         # Two nodes may have issued the same number, so the job's id settles a tie.
-        queue["tickets"] = sorted([*others, own], key=lambda other: (other["number"], other["job"]))
-        return list(queue["tickets"][: queue["tickets"].index(own) + 1])
+        queue["tickets"] = sorted(by_job.values(), key=lambda ticket: (ticket["number"], ticket["job"]))
+        return list(queue["tickets"])
 
 
 def with_all_names(tickets: Sequence[Mapping[str, Any]], node: LocalNode) -> list[dict[str, Any]]:

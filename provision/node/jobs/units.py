@@ -1,4 +1,4 @@
-"""The transient systemd units in which a job's supervisors, coordinator and standbys run, and the usage ledger's.
+"""The transient systemd units in which jobs are supervised, coordinated and watched, and the usage ledger's.
 
 None needs a daemon-reload.
 """
@@ -12,36 +12,26 @@ import shlex
 import shutil
 import sys
 import time
-from typing import Sequence
+from typing import NoReturn, Sequence
 
-from provision.node.jobs import cap, locks
+from provision.node.jobs import boot_unit, cap, locks
 from provision.shared import disk, loader, paths, process
 
 SUPERVISOR, COORDINATOR, STANDBY = "keeper", "coordinator", "standby"
+QUEUE_WATCHER = "queue-watcher"
+JOB_UNITS = [f"gpufab-{kind}-*" for kind in (STANDBY, QUEUE_WATCHER, COORDINATOR, SUPERVISOR)]
 LEDGER = "usage-ledger"
 ENROLMENTS = f"{paths.RUNTIME}/enrolments"  # they hold secrets, and outlast the standby's unit
 METER = "meter.json"  # in a supervisor's directory: for how long the job has held its slots
-BOOT_UNIT = "/etc/systemd/system/gpufab-waiting.service"
-BOOT_LINK = "/etc/systemd/system/multi-user.target.wants/gpufab-waiting.service"
-_BOOT_UNIT_TEXT = f"""\
-[Unit]
-Description=Wake the gpufab jobs that were waiting or running
-Before=ssh.service sshd.service
-
-[Service]
-Type=oneshot
-TimeoutStartSec=60
-ExecStart=/bin/sh -c 'for file in {paths.JOBS}/*/wake.py; do [ ! -x "$$file" ] || "$$file"; done'
-
-[Install]
-WantedBy=multi-user.target
-"""
+START_PARAMS = "brief.json"  # in a coordinator's directory
+_UNPARK_PIPE = "unpark"  # the same
 
 
 def runtime_directory(kind: str, job: str) -> str:
     """The unit's runtime directory. systemd creates and removes it with the unit, so nothing in it goes stale."""
-    parents = {SUPERVISOR: paths.RUNNING_JOBS, COORDINATOR: paths.COORDINATED_JOBS, STANDBY: f"{paths.RUNTIME}/standby"}
-    return f"{parents[kind]}/{job}"
+    parents = {SUPERVISOR: paths.RUNNING_JOBS, COORDINATOR: paths.COORDINATED_JOBS}
+    parent = parents.get(kind, f"{paths.RUNTIME}/{kind}")
+    return f"{parent}/{job}"
 
 
 def is_up(kind: str, job: str) -> bool:
@@ -49,7 +39,7 @@ def is_up(kind: str, job: str) -> bool:
 
 
 def agent_id() -> str:
-    """It takes the place of the job in the name of a standby unit, which serves all jobs of one release."""
+    """It takes the place of the job in the name of a unit that serves all jobs of one release."""
     return loader.agent_id()[:16]
 
 
@@ -62,7 +52,7 @@ def _agent_argv(purpose: str) -> list[str]:
     return [sys.executable, *loader.PYTHON_FLAGS, program, "", purpose]
 
 
-def start(kind: str, job: str, properties: Sequence[str] = ()) -> None:
+def start(kind: str, job: str, properties: Sequence[str] = (), is_parked: bool = False) -> None:
     if kind == SUPERVISOR:  # ahead of its other clean-up, which hangs when Docker does
         uncap = f"{runtime_directory(kind, job)}/{cap.UNDO_SCRIPT}"
         properties = [f"ExecStopPost=-/bin/sh -c 'test ! -e {uncap} || sh {uncap}'", *properties]
@@ -76,11 +66,14 @@ def start(kind: str, job: str, properties: Sequence[str] = ()) -> None:
         f"--unit=gpufab-{kind}-{job}",
         *(f"--property={setting}" for setting in properties),
     ]
-    argv += [*_agent_argv(kind), job]
+    if is_parked:  # the description would otherwise be the shell's script
+        argv += [f"--description=The coordinator of gpufab's job {job}", *_parked_argv(job)]
+    else:
+        argv += [*_agent_argv(kind), job]
     deadline = time.monotonic() + 10
     # The name stays taken for a moment after the last unit that had it.
     while (result := process.run(argv)).code and "already" in result.err and time.monotonic() < deadline:
-        if kind == STANDBY and is_up(kind, job):  # systemd has restarted it after a crash
+        if kind in (STANDBY, QUEUE_WATCHER) and is_up(kind, job):  # systemd has restarted it after a crash
             return
         time.sleep(0.1)
     result.check(f"starting the job's {kind}", "See `systemctl status` on the node.")
@@ -136,15 +129,29 @@ def is_ledger_up() -> bool:
     return os.path.isdir(_ledger_directory())
 
 
-def wake_at_boot(job: str, enabled: bool) -> None:
-    path = f"{paths.job(job)}/wake.py"
-    if not enabled:
-        disk.remove(path)
-    elif not os.path.exists(path):
-        with locks.lock("units"):
-            disk.install_boot_unit(BOOT_UNIT, BOOT_LINK, _BOOT_UNIT_TEXT)
-        head = f"#!{sys.executable} -ISB\nimport sys; sys.argv[1:] = '', 'wake', {job!r}\n"
-        disk.write(path, head + loader.program(), 0o700)
+def _parked_argv(job: str) -> list[str]:
+    """A shell that becomes the job's coordinator once the start parameters exist. A line in the pipe makes it look."""
+    directory = runtime_directory(COORDINATOR, job)
+    pipe, params = shlex.quote(f"{directory}/{_UNPARK_PIPE}"), shlex.quote(f"{directory}/{START_PARAMS}")
+    script = (
+        f"test -p {pipe} || mkfifo -m 600 {pipe}; exec 3<>{pipe}; until test -e {params}; do read -r line <&3; done;"
+        f" exec {shlex.join([*_agent_argv(COORDINATOR), job])} 3<&-"
+    )
+    return ["/bin/sh", "-c", script]
+
+
+def become_parked(job: str) -> NoReturn:
+    """Replace the coordinator's process, which frees its memory."""
+    argv = _parked_argv(job)
+    os.execv(argv[0], argv)
+
+
+def signal_parked(job: str) -> None:
+    """A shell that has not opened its pipe yet needs no signal, since it looks first. Nor does a coordinator."""
+    with contextlib.suppress(OSError):
+        pipe = os.open(f"{runtime_directory(COORDINATOR, job)}/{_UNPARK_PIPE}", os.O_WRONLY | os.O_NONBLOCK)
+        with open(pipe, "wb", buffering=0) as file:
+            file.write(b"\n")
 
 
 def any_up() -> bool:
@@ -154,8 +161,6 @@ def any_up() -> bool:
 
 
 def stop_all() -> None:
-    for path in glob.glob(f"{paths.JOBS}/*/wake.py"):
-        with contextlib.suppress(OSError):
-            os.unlink(path)
-    process.run(["systemctl", "stop", *(f"gpufab-{kind}-*" for kind in (STANDBY, COORDINATOR, SUPERVISOR))])
+    boot_unit.remove_all()
+    process.run(["systemctl", "stop", *JOB_UNITS])
     shutil.rmtree(ENROLMENTS, ignore_errors=True)

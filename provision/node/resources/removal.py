@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import signal
 import tempfile
 import time
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Collection, Mapping, Sequence
 
 from provision.node import removed
-from provision.node.jobs import locks, store, units
+from provision.node.jobs import boot_unit, locks, store, units
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
 from provision.node.resources.files import TextFile
@@ -161,8 +162,8 @@ class NoJobsOnPeer(Resource):
         return Drift("stop them") if paths.RUNTIME in (found := self._run(listing)) or paths.JOBS in found else None
 
     def repair(self, machine: Machine) -> None:
-        patterns = f"'gpufab-{units.STANDBY}-*' 'gpufab-{units.COORDINATOR}-*' 'gpufab-{units.SUPERVISOR}-*'"
-        self._run(f"rm -f {paths.JOBS}/*/wake.py; systemctl stop {patterns} && rm -rf {units.ENROLMENTS}")
+        patterns, leftovers = shlex.join(units.JOB_UNITS), f"{units.ENROLMENTS} {boot_unit.markers_directory()}"
+        self._run(f"rm -f {paths.JOBS}/*/wake.py; systemctl stop {patterns} && rm -rf {leftovers}")
 
     def _run(self, line: str) -> str:
         with tempfile.NamedTemporaryFile("w", dir="/run") as known_hosts:

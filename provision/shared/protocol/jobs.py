@@ -25,11 +25,15 @@ class Account(TypedDict):
     groups: list[int]
 
 
-class TicketRequest(TypedDict):
-    job: str
-    owner: str
+class Awaited(TypedDict):
     nodes: Sequence[str]  # those that the job waits for
     silent: Sequence[str]  # those that did not answer it, and that it must see again before a later job takes them
+
+
+class TicketRequest(Awaited):
+    job: str
+    owner: str
+    number: int | None  # the one that the job has from any node
     seconds: float  # how long the ticket lasts unless it is renewed
     output: str
     on_gpus: bool  # jobs on GPUs and jobs on CPUs never compete for a slot
@@ -159,14 +163,17 @@ class Jobs(Protocol):
 
     def survey(self, *, user: str, mounts: list[str], project: str) -> Survey: ...
 
+    def claimants(self) -> list[str]:
+        """The jobs that hold a claim. This is much cheaper than a survey."""
+
     def mark(self, *, path: str, user: str, present: bool) -> None: ...
 
     def sees(self, *, path: str, user: str) -> bool: ...
 
     def queue(self) -> list[Json]: ...
 
-    def renew_ticket(self, *, ticket: TicketRequest, number: int | None) -> list[Json]:
-        """Returns the tickets up to and including the job's own. `number` is the one that it has from any node."""
+    def renew_tickets(self, *, tickets: Sequence[TicketRequest]) -> list[Json]:
+        """Join the queue, or stay in it. Returns all its tickets."""
 
     def copy_tickets(self, *, tickets: Sequence[Json]) -> None:
         """Keep the first tickets of the queue, in case this node has to take it over."""
