@@ -199,7 +199,7 @@ class JobService:
         for name in names:
             try:
                 backend = self._backend(name)
-                found = backend.find(text) if text else backend.find_selected(Selection(last=1, is_per_owner=True))
+                found = backend.find(text) if text else backend.find_selected(Selection(is_latest_of_each_owner=True))
                 jobs += [job for job in found if text or job.is_own]
             except GpufabError as error:
                 self._skip_or_raise(name, error, has_answer=has_answer or bool(jobs))

@@ -126,7 +126,7 @@ def test_an_unreadable_index_is_rebuilt_and_goes_with_the_last_job(node, text):
     ("fields", "expected"),
     [
         ({"last": 2}, [1, 4, 5]),
-        ({"last": 1, "is_per_owner": True}, [1, 3, 5]),
+        ({"is_latest_of_each_owner": True}, [1, 3, 5]),
         ({"last": 1, "owners": ["bob"]}, [3]),
         ({"states": ["failed"]}, [1, 2, 5]),
         ({"patterns": ["a*"]}, [1, 2, 3, 4]),

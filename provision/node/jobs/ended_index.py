@@ -13,7 +13,7 @@ from provision.node.jobs.local_node import LocalNode
 from provision.shared import paths
 from provision.shared.errors import GpufabError
 from provision.shared.jobs.outputs.entry import FIRST_FORMAT
-from provision.shared.jobs.selection import Heading, parse_headings
+from provision.shared.jobs.selection import Heading
 
 SHARDS = "0123456789abcdef"  # by an id's last digit, so that a job's end rewrites only a small file
 
@@ -31,8 +31,8 @@ def heading_of(record: Mapping[str, Any]) -> Heading:
     spec = record["spec"]
     is_unregistered = any(attempt.get("epoch", FIRST_FORMAT) == FIRST_FORMAT for attempt in record["attempts"])
     return Heading(
-        submitted=record["submitted"],
-        ended=record["ended"] or 0,
+        submitted=int(record["submitted"] * 1e6),
+        ended=int((record["ended"] or 0) * 1e6),
         state=record["outcome"]["state"] if record["outcome"] else "",
         owner=spec["owner"],
         name=spec.get("name", ""),
@@ -41,18 +41,21 @@ def heading_of(record: Mapping[str, Any]) -> Heading:
 
 
 def read(shard: str, node: LocalNode) -> dict[str, Heading]:
-    """Empty if the file is damaged, or of a newer format."""
+    """Empty if the file is missing, damaged, or of a newer format."""
     try:
-        return parse_headings(node.read_record(_file(shard)).get("jobs", {}))
-    except (GpufabError, TypeError, AttributeError):
+        columns = node.read_record(_file(shard))
+        rows = zip(*(columns[field] for field in Heading._fields))
+        return dict(zip(columns["jobs"], map(Heading._make, rows)))
+    except (GpufabError, KeyError, TypeError):
         return {}
 
 
 def write(shard: str, headings: Mapping[str, Heading], node: LocalNode) -> None:
     """If the file cannot be written, as on a full disk, it is removed."""
     if headings:
+        columns = dict(zip(Heading._fields, zip(*headings.values())))  # they are read much faster than rows
         with contextlib.suppress(OSError):
-            node.write_record(_file(shard), {"jobs": headings})
+            node.write_record(_file(shard), {"jobs": list(headings), **columns})
             return
     node.remove_durably(_file(shard))
 

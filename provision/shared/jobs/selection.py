@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 
 
 class Heading(NamedTuple):
-    """As much of a job's record as it takes to select it. The index of ended jobs stores these fields in order."""
+    """As much of a job's record as it takes to select it."""
 
-    submitted: float
-    ended: float
+    submitted: int  # in microseconds, since JSON's integers are read much faster than its fractions
+    ended: int
     state: str  # empty if the job is unfinished
     owner: str
     name: str
@@ -21,45 +21,52 @@ class Heading(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """A job must match one value of each field that has any. `states` and `last` apply only to ended jobs."""
+    """A job must match one value of each field that has any. The last three fields leave out only ended jobs."""
 
     words: Sequence[str] = ()  # parts of ids, names, and patterns. A name means only each owner's latest ended job.
     owners: Sequence[str] = ()
-    states: Sequence[str] = ()
     patterns: Sequence[str] = ()
+    states: Sequence[str] = ()
     last: int | None = None  # how many of the latest
-    is_per_owner: bool = False  # `last` is for each owner
+    is_latest_of_each_owner: bool = False
 
     def apply(self, headings: Mapping[str, Heading]) -> dict[str, Heading]:
         """Applying it to what it has selected on each node gives the selection for the whole cluster."""
-        matching = [job for job, heading in headings.items() if self._matches(job, heading)]
-        selected = {}
-        counts: dict[str, int] = {}
-        names: set[tuple[str, str]] = set()
-        for job in sorted(matching, key=lambda job: headings[job].submitted, reverse=True):
-            heading = headings[job]
-            if heading.state:
-                group, name = heading.owner if self.is_per_owner else "", (heading.owner, heading.name or job)
-                if counts.get(group, 0) == self.last:
-                    continue
-                if self.words and name in names and not any(word in job for word in self.words):
-                    continue
-                counts[group] = counts.get(group, 0) + 1
-                names.add(name)
-            selected[job] = heading
-        return selected
+        jobs = self._matching(headings)
+        unfinished = [job for job in jobs if not headings[job].state]
+        ended = sorted((job for job in jobs if headings[job].state), key=lambda job: headings[job].submitted)
+        if self.words:
+            latest = {(headings[job].owner, headings[job].name or job): job for job in ended}
+            kept = set(latest.values())
+            ended = [job for job in ended if job in kept or any(word in job for word in self.words)]
+        if self.is_latest_of_each_owner:
+            ended = list({headings[job].owner: job for job in ended}.values())
+        if self.last is not None:
+            ended = ended[max(len(ended) - self.last, 0) :]
+        return {job: headings[job] for job in (*unfinished, *ended)}
 
-    def _matches(self, job: str, heading: Heading) -> bool:
-        if self.owners and heading.owner not in self.owners:
-            return False
-        if self.states and heading.state and heading.state not in self.states:
-            return False
-        name = heading.name or job
-        if self.patterns and not any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns):
-            return False
-        if not self.words or name in self.words:
-            return True
-        return any(word in job or fnmatch.fnmatchcase(name, word) for word in self.words)
+    def _matching(self, headings: Mapping[str, Heading]) -> list[str]:
+        jobs = list(headings)
+        if self.owners:
+            jobs = [job for job in jobs if headings[job].owner in self.owners]
+        if self.states:
+            jobs = [job for job in jobs if not headings[job].state or headings[job].state in self.states]
+        if self.patterns:
+            is_wanted = _any_of(map(fnmatch.translate, self.patterns)).match
+            jobs = [job for job in jobs if is_wanted(headings[job].name or job)]
+        if self.words:
+            is_named = _any_of(map(fnmatch.translate, self.words)).match
+            has_word = _any_of(map(re.escape, self.words)).search
+            jobs = [
+                job
+                for job in jobs
+                if headings[job].name in self.words or is_named(headings[job].name or job) or has_word(job)
+            ]
+        return jobs
+
+
+def _any_of(expressions: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(expressions))
 
 
 def parse_headings(rows: Mapping[str, Sequence[Any]]) -> dict[str, Heading]:
