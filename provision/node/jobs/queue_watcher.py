@@ -121,7 +121,8 @@ class _Group:
             if self._node.exists(parking.stop_file(job.parked.job)):
                 job.needs_coordinator = True
                 job.admission.yield_nodes()
-        tickets, ready = [], []
+        tickets: list[Json] = []
+        ready = []
         if answer := self._renew(self.peers):
             queue_node, tickets = answer
             self._copy(queue_node, tickets)
