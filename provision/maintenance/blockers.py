@@ -10,12 +10,15 @@ from provision.shared.jobs.view import JobView, newest
 from provision.shared.protocol.jobs import JobStatus
 from provision.shared.protocol.maintenance import Workloads
 
+_LAST_SECRETS = "which waits, until another node has its secrets"
+
 
 @dataclass(frozen=True)
 class Blocker:
     text: str
     is_job: bool = True  # --force does not wait for anything else
     record: Record | None = None  # of a running job of the built-in queue, which --move may stop
+    lacks_copies: Record | None = None  # of a waiting job whose secrets only the batch has
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,10 @@ def find(
         if reason := _reason(job, batch, reports, is_reboot):
             spec = job.record.spec
             record = job.record if job.record.current and not (job.record.preparing or job.is_orphaned) else None
-            blockers.append(Blocker(f"job {spec.id} ({spec.owner}), {reason}", record=record))
+            lacks_copies = job.record if reason == _LAST_SECRETS else None
+            blockers.append(
+                Blocker(f"job {spec.id} ({spec.owner}), {reason}", record=record, lacks_copies=lacks_copies)
+            )
     named = " ".join(blocker.text for blocker in blockers)
     for name in scope:
         blockers += [Blocker(f"job {job}") for job in reports[name]["claims"] if job not in named]
@@ -90,7 +96,7 @@ def _reason(job: JobView, batch: Batch, reports: Mapping[str, Workloads], is_reb
             return "which is about to start"
         has_secrets = [name for name, status in job.statuses.items() if status["standby"] == "ready"]
         if is_reboot and record.spec.secrets and has_secrets and set(has_secrets) <= set(batch.names):
-            return "which waits, until another node has its secrets"  # its coordinator resends them every 5 min
+            return _LAST_SECRETS
         return ""
     if here := [name for name in batch.names if name in attempt.nodes]:
         return f"which runs on {here[0]}"

@@ -60,6 +60,8 @@ class Drains:
         was_idle = False
         while (found := self._find(batch, is_reboot)) or not was_idle:
             was_idle = not found
+            for record in (blocker.lacks_copies for blocker in found if blocker.lacks_copies):
+                self._nodes.resend_secrets(record.lead, record.spec.id)
             if was_idle:  # nodes answer at different instants, and someone may have ended a drain, so look again
                 self.drain(batch)
             elif not self._move_jobs(batch, found):

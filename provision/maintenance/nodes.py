@@ -136,6 +136,12 @@ class Nodes:
     def workloads(self, name: str, is_needed: bool) -> Workloads:
         return self._call_scheduler(name, Call(Maintenance.workloads, node=name, is_thorough=is_needed), is_needed)
 
+    def resend_secrets(self, name: str, job: str) -> None:
+        """If the node does not answer, another takes the job over, and sends them then."""
+        if name in self._nodes:
+            with contextlib.suppress(GpufabError):
+                self._call_once(name, Call(Maintenance.resend_secrets, job=job))
+
     def plan_upgrade(self, name: str, check: bool) -> UpgradePlan:
         return self._call(name, Call(Maintenance.plan_upgrade, check=check))
 

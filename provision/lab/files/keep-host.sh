@@ -56,7 +56,8 @@ if [ -n "$1" ]; then
     for names in $1; do mount -t cgroup -o $names cgroup $names; done
     cd /
 fi
-exec /lib/systemd/systemd'
+# Nothing reads the console, so systemd would block once the lines of a few hundred units had filled it.
+exec /lib/systemd/systemd --show-status=no'
 
 boot() (
     for cgroup in $CGROUPS; do echo 0 > "$cgroup/cgroup.procs"; done

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, Mapping, Sequence
 
+from provision.node.jobs import units
 from provision.node.jobs.local_node import LocalNode
 from provision.node.jobs.peers import LeadershipLost, PeerPool
 from provision.shared.jobs.record import Record
@@ -12,6 +13,11 @@ from provision.shared.protocol.call import Answers, Call
 from provision.shared.protocol.jobs import Enrolment, Jobs
 
 _BROADCAST_SECONDS = 300
+
+
+def broadcast_request_file(job: str) -> str:
+    """While it exists, a waiting job is to send its secrets to its witnesses again, as after their reboot."""
+    return f"{units.runtime_directory(units.COORDINATOR, job)}/broadcast-requested"
 
 
 class Publisher:
@@ -24,16 +30,21 @@ class Publisher:
         self._next_broadcast = 0.0
 
     def is_report_due(self, reason: str) -> bool:
-        return reason != self._record.waiting_for or self._node.clock.monotonic() > self._next_broadcast
+        return reason != self._record.waiting_for or self._is_broadcast_due()
+
+    def _is_broadcast_due(self) -> bool:
+        is_requested = bool(self._secrets) and self._node.exists(broadcast_request_file(self._record.spec.id))
+        return is_requested or self._node.clock.monotonic() > self._next_broadcast
 
     def report_waiting(self, reason: str) -> None:
         """All nodes get the record now and then, which shows whether the job was stopped while this one was cut off."""
         record, clock = self._record, self._node.clock
         if not self.is_report_due(reason):
             return
-        is_broadcast_due = clock.monotonic() > self._next_broadcast or not record.waiting_for
+        is_broadcast_due = self._is_broadcast_due() or not record.waiting_for
         record.waiting_for = reason
         if is_broadcast_due:
+            self._node.remove(broadcast_request_file(record.spec.id))
             standbys = [self._here, *record.witnesses]
             self.publish(with_code=standbys, standbys=standbys)
             self._next_broadcast = clock.monotonic() + _BROADCAST_SECONDS

@@ -7,7 +7,7 @@ import os
 from typing import Any, Mapping, cast
 
 from provision.node import busy, schedulers
-from provision.node.jobs import claims, job_status, store
+from provision.node.jobs import claims, job_status, listing, publisher
 from provision.node.jobs.local_node import THIS_NODE
 from provision.node.kubernetes import membership
 from provision.node.link import Link
@@ -86,7 +86,8 @@ class Requests(Maintenance):
 
     def workloads(self, node: str, is_thorough: bool) -> Workloads:
         statuses = {}
-        for job in store.jobs():
+        unfinished = {job for job, heading in listing.headings().items() if not heading.state}
+        for job in sorted(unfinished.union(THIS_NODE.list_directory(paths.COORDINATED_JOBS))):
             with contextlib.suppress(GpufabError):  # a job with a damaged record still has its claim
                 status = job_status.read(job, THIS_NODE)
                 if status["leading"] or (status["record"] and not status["record"]["outcome"]):
@@ -104,6 +105,10 @@ class Requests(Maintenance):
             "others": others,
             "inhibitors": reboots.inhibitors() if is_thorough else [],
         }
+
+    def resend_secrets(self, job: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # the job has moved
+            disk.write(publisher.broadcast_request_file(job), "", create_directory=False)
 
     def plan_upgrade(self, check: bool) -> UpgradePlan:
         return packages.plan(self._machine(), check)

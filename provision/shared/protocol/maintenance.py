@@ -81,6 +81,9 @@ class Maintenance(Protocol):
     def workloads(self, *, node: str, is_thorough: bool) -> Workloads:
         """`others` and `inhibitors` are looked for only if it `is_thorough`."""
 
+    def resend_secrets(self, *, job: str) -> None:
+        """Have a job that waits on this node give them to its witnesses again."""
+
     def plan_upgrade(self, *, check: bool) -> UpgradePlan:
         """Refresh the package lists, under `check` in a private copy, and simulate the upgrade."""
 

@@ -59,7 +59,7 @@ def _nothing_is_left(site):
 
 
 def hold(site, until, *flags):
-    return site.submit("--script", "hold.py", *flags, "--", f"go-{until}")
+    return site.submit("--script", "hold.py", *flags, "--", f"go-{until}", env={"TOKEN": "a secret"})
 
 
 def running(site, until, *flags):
@@ -93,7 +93,7 @@ def test_a_busy_cluster_is_checked_and_then_upgraded_and_no_job_fails(site):
     single = running(site, "single", "--np", "1", "--max-restarts", "1", "--limit", "node2,node4")
     assert list(site.jobs()[single]["nodes"]) == ["node4"]
     let_go(site, "queued")
-    queued = [hold(site, "queued", "--np", "8", "--wait") for _ in range(2)]
+    queued = [hold(site, "queued", "--np", "8", "--wait", *flags) for flags in ((), (), ("--secret", "TOKEN"))]
 
     before = site.sh("node2", "ls -lR --full-time /var/lib/apt /var/lib/dpkg/status")
     preview = site.run("fab", "upgrade", "--check", "--json")
