@@ -225,8 +225,9 @@ def run(job: argparse.Namespace, launcher: Launcher) -> int:
     place = pod_peers.find_place(job.kind)
     placement = placed(job, launcher, place)
     master, port = placement.master, place.port + len(placement.ports)
-    # A PyTorchJob ends with its Master. Without a launcher's barrier, that would cut off workers that still write.
-    needs_barrier = job.kind == "pytorchjob" and not launcher.has_exit_barrier
+    # The first pod's name leaves the DNS when it ends, and a slower pod may still be waiting for that name.
+    # A PyTorchJob also ends with its Master, which would cut off workers that still write.
+    needs_barrier = job.kind in ("job", "pytorchjob", "trainjob") and not launcher.has_exit_barrier
     first_pod = driver = None
     if place.index == 0 and (needs_barrier or launcher.has_driver):
         first_pod = pod_peers.FirstPod(master, port, others=job.nodes - 1, timeout=job.join_timeout)
