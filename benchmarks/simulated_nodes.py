@@ -15,6 +15,7 @@ import resource
 import selectors
 import socket
 import threading
+import zlib
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -27,7 +28,7 @@ from paramiko.common import AUTH_SUCCESSFUL, OPEN_SUCCEEDED
 from provision.node.converge import parse
 from provision.node.resources.base import Resource
 from provision.node.resources.commands import KeyPair
-from provision.node.resources.files import File, TextFile, diff
+from provision.node.resources.files import File, JoinedFile
 from provision.node.resources.images import PublishedImage, PulledImage
 from provision.shared import disk, loader, paths, wire
 from provision.shared.protocol import frames
@@ -38,6 +39,7 @@ _GPUS = 8
 _KEY_BYTES = {"ssh-ed25519": 32, "ecdsa-sha2-nistp256": 65, "ssh-rsa": 385}
 _GUARDED_PATH = "/etc/ssh/sshd_config.d/00-gpufab.conf"  # a change to it needs a second login
 _IDLE_SECONDS = 30  # Paramiko would wake ten times a second for each connection
+_common_values: dict[str, Any] = {}  # by digest, decoded once for all nodes
 
 
 def new_private_key() -> str:
@@ -63,8 +65,9 @@ class Node:
             "/etc/ssh/ssh_host_ecdsa_key.pub": _public_key("ecdsa-sha2-nistp256"),
             "/etc/ssh/ssh_host_rsa_key.pub": _public_key("ssh-rsa"),
         }
+        self.joined: dict[str, tuple[str, str]] = {}  # files whose tail all nodes share in memory
         self.applied: set[bytes] = set()  # the digests of the resources
-        self.cached: dict[str, bytes] = {}  # shared values, by digest
+        self.common: set[str] = set()  # the digests of the common values that it has been sent
         self.received = self.sent = 0
 
     def gpus(self) -> Json:
@@ -92,8 +95,11 @@ class Node:
         }
 
     def read_files(self, patterns: Sequence[str]) -> dict[str, str]:
-        paths = sorted(path for pattern in patterns for path in fnmatch.filter(self.files, pattern))
-        return {path: self.files[path] for path in paths}
+        found = sorted(path for pattern in patterns for path in fnmatch.filter([*self.files, *self.joined], pattern))
+        return {path: self.read(path) for path in found}
+
+    def read(self, path: str) -> str:
+        return "".join(self.joined[path]) if path in self.joined else self.files[path]
 
     def apply(self, item: Resource) -> None:
         if isinstance(item, KeyPair):
@@ -103,13 +109,10 @@ class Node:
             self.files[item.writes()[0]] = disk.record_text(record)
         elif isinstance(item, PulledImage):
             self.files[f"{paths.NODE_IMAGES}/{item.name}.json"] = item.record
-        elif isinstance(item, File) and item.content and (item.path != paths.POLICY_RECORD or self.has_policy):
+        elif isinstance(item, JoinedFile):
+            self.joined[item.path] = (item.head, item.tail)
+        elif isinstance(item, File) and item.content:
             self.files[item.path] = item.content
-
-    @property
-    def has_policy(self) -> bool:
-        """The controller reads it from one of the first nodes. A copy for each would not fit in memory."""
-        return len(self.name) == len("node1")
 
 
 class Agent:
@@ -118,7 +121,6 @@ class Agent:
     def __init__(self, node: Node, channel: paramiko.Channel) -> None:
         self._node = node
         self._channel = channel
-        self._wants_diffs = True
 
     def _read(self, size: int) -> bytes:
         data = self._channel.recv(size)
@@ -144,14 +146,13 @@ class Agent:
             self._send({"type": "reply", "value": getattr(self, f"_{request['method']}")(**request["arguments"])})
 
     def _facts(self, files: Sequence[str], run_options: Json, timeout: int) -> Json:
-        self._wants_diffs = run_options.get("diff", True)
         return {"facts": self._node.facts(), "files": self._node.read_files(files)}
 
     def _stamp(self) -> Any:
-        return json.loads(self._node.files[paths.POLICY_STAMP])
+        return json.loads(self._node.read(paths.POLICY_STAMP))
 
     def _policy(self) -> Any:
-        return json.loads(self._node.files[paths.POLICY_RECORD])
+        return json.loads(self._node.read(paths.POLICY_RECORD))
 
     def _status(self, **_: object) -> None:
         self._send({"type": "event", "event": {"type": "status", "report": self._node.status()}})
@@ -162,9 +163,22 @@ class Agent:
     def _confirm(self) -> bool:
         return True
 
+    def _with_common_values(self, item: Json) -> Json:
+        fields = dict(item["fields"])
+        for field, (_, digest) in item.get("common", {}).items():
+            if digest not in self._node.common:
+                self._send({"type": "need", "upload": "common", "about": {"digest": digest}})
+                compressed = b"".join(iter(self._receive, b""))
+                if digest not in _common_values:
+                    _common_values[digest] = json.loads(zlib.decompress(compressed))
+                self._node.common.add(digest)
+            fields[field] = _common_values[digest]
+        return {**item, "fields": fields}
+
     def _converge(self, items: list[Json], files: Sequence[str]) -> Json:
+        parsed = parse(list(map(self._with_common_values, items)))
         is_guarded = False
-        for index, (raw, item) in enumerate(zip(items, parse(items), strict=True)):
+        for index, (raw, item) in enumerate(zip(items, parsed, strict=True)):
             about = {"role": item.role, "resource": item.resource.label()}
             result = {"type": "result", "item": index, "status": "ok", "message": "", "fix": "", "diff": "", **about}
             digest = hashlib.sha256(json.dumps(raw).encode()).digest()
@@ -174,8 +188,6 @@ class Agent:
                 self._node.apply(item.resource)
                 is_guarded |= _GUARDED_PATH in item.resource.writes()
                 result |= {"status": "changed", "message": "create"}
-                if self._wants_diffs and isinstance(item.resource, TextFile):
-                    result["diff"] = diff(item.resource.path, None, item.resource.edit(None))
             self._send({"type": "event", "event": {**result, "halts": False}})
         return {"guarded": is_guarded, "files": self._node.read_files(files)}
 

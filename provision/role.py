@@ -13,6 +13,7 @@ from provision.config.settings import Entry, Settings, read_yaml
 from provision.config.site import mount_options, mount_point, plain_path
 from provision.config.slurm import slurm_control_node
 from provision.config.training import WORKSPACE, entrypoint_text, job_gate, shared_memory, training_container
+from provision.engine.common_values import common
 from provision.engine.image_sources import Source
 from provision.engine.mirrors import mirror, pip_variables
 from provision.engine.model import Cluster, Node, Note, Postponed
@@ -27,7 +28,7 @@ from provision.node.resources.clock import TimeSync
 from provision.node.resources.commands import Check, Command, KeyPair
 from provision.node.resources.containers import Container
 from provision.node.resources.exports import Export
-from provision.node.resources.files import Block, Directory, File, HostsFile, JsonKeys
+from provision.node.resources.files import Block, Directory, File, HostsFile, JoinedFile, JsonKeys
 from provision.node.resources.firewall import FirewallPeers
 from provision.node.resources.images import Image, MirroredImage, PublishedImage, PulledImage, RefilledImage
 from provision.node.resources.kubernetes import KubernetesObjects
@@ -99,6 +100,7 @@ __all__ = [  # noqa: RUF022
     "Gpu",
     "HostsFile",
     "Image",
+    "JoinedFile",
     "NodePlan",
     "Postponed",
     "PublishedImage",
@@ -106,6 +108,7 @@ __all__ = [  # noqa: RUF022
     "RefilledImage",
     "Settings",
     "Source",
+    "common",
     "entrypoint_text",
     "include_drop_in",
     "job_gate",

@@ -17,14 +17,12 @@ if TYPE_CHECKING:
     from provision.offline.bundle_file import Bundle
 
 
-def run_engine(
-    invocation: Invocation, options: "Options", next_step: Callable[[Summary], str], diff: bool = False
-) -> Summary:
+def run_engine(invocation: Invocation, options: "Options", next_step: Callable[[Summary], str]) -> Summary:
     from provision.cli.report import Report
     from provision.engine.bootstrap import bootstrap
 
     inventory = invocation.inventory()
-    with Report(invocation.as_json, options.check, diff) as report:
+    with Report(invocation.as_json, options.check, options.diff) as report:
         summary = bootstrap(inventory, invocation.access, options, report)
     report.finish(summary, next_step(summary))
     return summary
@@ -88,7 +86,13 @@ def bootstrap(
 
     opener = None if bundle is None else functools.partial(open_bundle, bundle)
     options = Options(
-        limit, roles.replace(",", " ").split(), check=check, force=force, open_bundle=opener, reboot=reboot
+        limit,
+        roles.replace(",", " ").split(),
+        check=check,
+        force=force,
+        diff=diff,
+        open_bundle=opener,
+        reboot=reboot,
     )
-    summary = run_engine(invocation, options, next_step, diff)
+    summary = run_engine(invocation, options, next_step)
     return int(summary.has_failures or (fail_on_change and summary.has_drift))

@@ -1,5 +1,6 @@
 """Holding rows of output back for a moment, so that equal ones from several nodes are shown once."""
 
+from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ class Row(NamedTuple):
 
 class Group(NamedTuple):
     row: Row
-    nodes: list[str]
+    nodes: set[str]
     due: float
 
 
@@ -21,22 +22,31 @@ class RowGrouper:
 
     def __init__(self, hold_seconds: float) -> None:
         self._hold_seconds = hold_seconds
-        self._groups: list[Group] = []
+        self._groups: deque[Group] = deque()
+        self._by_row: dict[Row, list[Group]] = {}
 
     def add(self, node: str, row: Row, now: float) -> None:
-        for group in self._groups:
-            if group.row == row and node not in group.nodes:
-                group.nodes.append(node)
+        groups = self._by_row.setdefault(row, [])
+        for group in groups:
+            if node not in group.nodes:
+                group.nodes.add(node)
                 return
-        self._groups.append(Group(row, [node], now + self._hold_seconds))
+        groups.append(Group(row, {node}, now + self._hold_seconds))
+        self._groups.append(groups[-1])
 
     def take_ready(self, nodes: Collection[str], now: float) -> list[Group]:
         """The leading groups that all of `nodes` are in, or that have waited long enough."""
         ready = []
-        while self._groups and (self._groups[0].due <= now or set(self._groups[0].nodes).issuperset(nodes)):
-            ready.append(self._groups.pop(0))
+        while self._groups and (self._groups[0].due <= now or self._groups[0].nodes.issuperset(nodes)):
+            ready.append(self._take_first())
         return ready
 
     def take_all(self) -> list[Group]:
-        groups, self._groups = self._groups, []
-        return groups
+        return [self._take_first() for _ in range(len(self._groups))]
+
+    def _take_first(self) -> Group:
+        group = self._groups.popleft()
+        del self._by_row[group.row][0]
+        if not self._by_row[group.row]:
+            del self._by_row[group.row]
+        return group

@@ -32,6 +32,7 @@ class Options:
     roles: Sequence[str] = ()  # apply only these, and only where cluster_roles lists them
     check: bool = False
     force: bool = False
+    diff: bool = False  # whether results have the changes to files, line by line
     arguments: Mapping[str, str] = dataclasses.field(default_factory=dict)  # for the roles, as `cluster.arguments`
     image_include: Sequence[str] = ()  # patterns of --include, for a build context
     remove: str = ""  # a node whose keys are to be revoked
@@ -55,7 +56,14 @@ def bootstrap(inventory: Inventory, access: Access, options: Options, emit: Emit
         selected = [node.name for node in cluster.nodes if node.selected]
         python_for = functools.partial(first_python.archive, role_loader, cluster)
         context = RunContext(
-            fleet, access, selected, emit, check=options.check, force=options.force, python_for=python_for
+            fleet,
+            access,
+            selected,
+            emit,
+            check=options.check,
+            force=options.force,
+            diff=options.diff,
+            python_for=python_for,
         )
         skipped = gather_members(context, cluster, files)
         membership.require_same_registry_node(cluster)
@@ -113,6 +121,7 @@ def execute(
     has_registry: bool = False,
 ) -> None:
     """Take the selected nodes through the phases, except those whose sources do not work."""
+    cluster = cluster.remembering()
     reachable = {node.name: node for node in cluster.nodes if node.selected and node.known}
     steps: dict[str, list[Step]] = {name: [] for name in reachable}
     plans: dict[str, dict[str, list[Resource]]] = {name: {} for name in reachable}

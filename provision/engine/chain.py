@@ -1,5 +1,6 @@
 """The order in which nodes pass an image's layers on to each other."""
 
+import itertools
 import json
 import threading
 from collections.abc import Sequence
@@ -12,16 +13,20 @@ class Chain:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._chains: dict[str, list[tuple[str, str, str]]] = {}
+        self._chains: dict[str, dict[str, tuple[str, str, str]]] = {}  # by layer, and then by node
 
     def join(self, name: str, python: str, directory: str, layers: Sequence[str]) -> list[bytes]:
         """Add a node. Return, as an upload, the nodes that it can fetch each layer from, nearest first."""
         with self._lock:
-            upstreams = {layer: self._chains.setdefault(layer, [])[-_MAX_UPSTREAMS:][::-1] for layer in layers}
+            upstreams = {}
             for layer in layers:
-                self._chains[layer].append((name, python, directory))
+                links = self._chains.setdefault(layer, {})
+                links.pop(name, None)
+                upstreams[layer] = list(itertools.islice(reversed(links.values()), _MAX_UPSTREAMS))
+                links[name] = (name, python, directory)
         return [json.dumps(upstreams).encode()]
 
     def leave(self, name: str) -> None:
         with self._lock:
-            self._chains = {layer: [link for link in links if link[0] != name] for layer, links in self._chains.items()}
+            for links in self._chains.values():
+                links.pop(name, None)

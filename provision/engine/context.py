@@ -40,6 +40,7 @@ class RunContext:
         *,
         check: bool = False,
         force: bool = False,
+        diff: bool = False,
         locks_all: bool = False,
         python_for: Callable[[str, Mapping[str, str]], Iterable[bytes]] | None = None,
         clock: Clock = SYSTEM_CLOCK,
@@ -52,6 +53,7 @@ class RunContext:
         self.connector = fleet.connector(access, save_pins=not check)
         self._check = check
         self._force = force
+        self._diff = diff
         self._locks_all = locks_all
         self._python_for = python_for
         self._started = self.clock.monotonic()
@@ -131,6 +133,7 @@ class RunContext:
         run_options: RunSettings = {
             "check": self._check,
             "force": self._force,
+            "diff": self._diff,
             "operator": operator() if will_change else "",
             "confirm_seconds": self._seconds_to_confirm(name),
         }

@@ -22,11 +22,11 @@ class Deferrals:
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
-        self._results: list[Result] = []
+        self._results: dict[str, list[Result]] = {}  # by node
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Result) and event.status in ("deferred", "failed", "blocked"):
-            self._results.append(event)
+            self._results.setdefault(event.node, []).append(event)
         self._emit(event)
 
     def save(self, context: RunContext, cluster: Cluster, roles: Mapping[str, Sequence[Role]]) -> None:
@@ -45,7 +45,7 @@ class Deferrals:
         self, name: str, before: Sequence[Mapping[str, str]], applied: Sequence[str], assigned: Sequence[str]
     ) -> list[Mapping[str, str]]:
         """Return a node's new list. A role that this run skipped or could not finish keeps its entries."""
-        results = [result for result in self._results if result.node == name]
+        results = self._results.get(name, [])
         unfinished = {result.role for result in results if result.status != "deferred"}
         finished = set() if "" in unfinished else set(applied) - unfinished
         current_roles = {*applied, *assigned}

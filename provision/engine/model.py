@@ -1,16 +1,22 @@
 """The cluster as roles see it."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
 
 from provision.config.facts.model import Facts
 from provision.config.settings import Settings
+from provision.engine.common_values import CommonValue
 from provision.engine.image_sources import ImageSources
 from provision.shared import disk, paths
 from provision.shared.errors import GpufabError
 
+T = TypeVar("T")
+
 _PLACEHOLDER = re.compile(r"\0([^\0:]*):([^\0]*)\0")
+_computing = threading.RLock()
 
 
 def placeholder(node: str, path: str) -> str:
@@ -20,6 +26,8 @@ def placeholder(node: str, path: str) -> str:
 
 def find_placeholder(value: object) -> re.Match[str] | None:
     """Find the first placeholder in a resource's fields: group 1 is the node, and group 2 the file."""
+    if isinstance(value, CommonValue):  # it has none
+        return None
     if isinstance(value, str):
         return _PLACEHOLDER.search(value)
     if isinstance(value, Mapping):
@@ -79,7 +87,27 @@ class Cluster:
     removed_record: str | None = None  # the text of paths.REMOVED_RECORD
     removals: int = 0  # secrets that every node knows are rotated when this increases
     suspended: frozenset[str] = frozenset()  # nodes that missed a removal, and must get no access to the others
-    policy_files: Callable[[str], Mapping[str, str]] = lambda _: {}  # a node's copy of the policy, by path
+    # A node's copy of the policy, by path. Each file is the node's own text, and then the text that all nodes have.
+    policy_files: Callable[[str], Mapping[str, tuple[str, str]]] = lambda _: {}
+    results: dict[Hashable, Any] | None = field(default=None, compare=False, repr=False)  # of `once`
+
+    def remembering(self) -> "Cluster":
+        """The same cluster, with new results for `once`. Nodes' files and facts change, so each phase needs its own."""
+        return replace(self, results={})
+
+    def once(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """Return `function(cluster, *arguments)`, which is computed for the first node of a phase that needs it.
+
+        A role that looked at every node for each node would take quadratic time. The result must not be changed.
+        """
+        if self.results is None:
+            return function(self, *arguments)
+        key = (function, *arguments)
+        if key not in self.results:
+            with _computing:
+                if key not in self.results:
+                    self.results[key] = function(self, *arguments)
+        return cast(T, self.results[key])
 
     @property
     def registry(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from provision.engine.model import Node
 
 
-def peers_of(node: Node, nodes: Iterable[Node]) -> tuple[dict[str, list[str]], list[str]]:
+def peers_of(node: Node | None, nodes: Iterable[Node]) -> tuple[dict[str, list[str]], list[str]]:
     """Return each other node's addresses, including those in train_network, and the names of the nodes down."""
     others = [other for other in nodes if other is not node]
     return {other.name: _addresses(other) for other in others}, [other.name for other in others if not other.known]

@@ -14,6 +14,7 @@ from provision.config.policy import Policy, PolicyNode
 from provision.config.secrets import SECRETS
 from provision.config.slots import job_host
 from provision.config.stamps import Stamp, policy_sources
+from provision.engine.common_values import common
 from provision.engine.context import RunContext
 from provision.engine.model import Cluster, Node
 from provision.events import Notice
@@ -71,18 +72,19 @@ def _read_previous(context: RunContext, stamps: Mapping[str, Stamp]) -> Policy |
     return None
 
 
-def files_of(policy: Policy) -> Callable[[str], dict[str, str]]:
+def files_of(policy: Policy) -> Callable[[str], dict[str, tuple[str, str]]]:
     """A function from a node's name to its files. The stamp is last, so that it never announces a missing policy."""
     # Encoding is slow, so the text that all nodes share is encoded once.
     before, _, after = record_text({**policy.raw(), "node": ""}).partition(f'{_NODE_KEY}""')
+    after = common("policy", after)
     ids = {node.name: node.id for node in policy.nodes}
 
-    def files(name: str) -> dict[str, str]:
+    def files(name: str) -> dict[str, tuple[str, str]]:
         stamp = Stamp(name, ids[name], policy.cluster, policy.serial, policy.written, policy.removed)
         fields = {key: value for key, value in vars(stamp).items() if key not in ("removed_serial", "suspended")}
         return {
-            paths.POLICY_RECORD: f"{before}{_NODE_KEY}{json.dumps(name)}{after}",
-            paths.POLICY_STAMP: record_text(fields),
+            paths.POLICY_RECORD: (f"{before}{_NODE_KEY}{json.dumps(name)}", after),
+            paths.POLICY_STAMP: (record_text(fields), ""),
         }
 
     return files

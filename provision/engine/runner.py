@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from provision.config.facts.model import Facts
+from provision.engine import common_values
 from provision.engine.chain import Chain
 from provision.engine.context import RunContext
 from provision.engine.model import Cluster, Node, Note, Postponed, find_placeholder, placeholder
@@ -32,11 +33,12 @@ class Run:
     """What the nodes of one bootstrap share."""
 
     cluster: Cluster
+    cluster_in: Mapping[str, Cluster]  # for planning each phase
     context: RunContext
     files: list[str]
     check: bool
     phases: Sequence[Phase]
-    barriers: Mapping[str, Sequence[tuple[str, Collection[str]]]]  # phase -> what must be finished first, and where
+    barriers: Mapping[str, Sequence[tuple[str, Sequence[str]]]]  # phase -> what must be finished first, and where
     finished: Mapping[str, Mapping[str, threading.Event]]  # node -> phase; only nodes that take part
     rolling_reboots: Mapping[str, RollingReboot]  # for each phase that may reboot
     reboot: bool  # whether the operator allows it
@@ -67,6 +69,7 @@ def run_phases(
 
     run = Run(
         cluster=cluster,
+        cluster_in={phase.name: cluster.remembering() for phase in phases},
         context=context,
         files=files,
         check=check,
@@ -113,8 +116,8 @@ class NodeRunner:
     def _show_progress(self, activity: str) -> None:
         self._run.context.emit(Progress(self._node.name, activity))
 
-    def _wait_for(self, names: Collection[str], phase: str) -> None:
-        for name in names:
+    def _wait_for(self, names: Sequence[str], phase: str) -> None:
+        for name in reversed(names):  # nodes tend to finish in order, and each would wake all that wait
             finished = self._run.finished[name][phase]
             if not finished.is_set():
                 self._show_progress(f"waiting for {name}")
@@ -122,7 +125,7 @@ class NodeRunner:
 
     def _run_phase(self, phase: Phase, roles: Sequence[Role]) -> None:
         run, node = self._run, self._node
-        steps = plan(phase.name, roles, run.cluster, node, has_begun=True)
+        steps = plan(phase.name, roles, run.cluster_in[phase.name], node, has_begun=True)
         changes = run.context.totals[node.name].changed
         if phase.may_reboot:
             self._run_phase_with_reboot(phase, roles, steps)
@@ -167,7 +170,7 @@ class NodeRunner:
         elif run.check:
             return True
         else:
-            self._wait_for(run.finished, LOGIN.name)  # another node may be logging in to this one
+            self._wait_for(list(run.finished), LOGIN.name)  # another node may be logging in to this one
             self._show_progress("waiting for its turn to reboot")
             failed_node = rolling.enter(node.name, reboot.at_once)
             if not failed_node:
@@ -239,12 +242,13 @@ class NodeRunner:
             else:
                 self._report_result(role, resource, result)
 
-        items = messages(Step(role, item) for role, item in batch)
+        offered = common_values.Offered()
+        items = list(map(offered.by_reference, messages(Step(role, item) for role, item in batch)))
         run = self._run
         self._show_progress("checking")
         name = self._node.name
         join = functools.partial(run.chain.join, name, run.context.fleet.logins[name].python or "python3")
-        uploads: dict[str, Upload] = {**run.cluster.sources.uploads, "chain": join}
+        uploads: dict[str, Upload] = {**run.cluster.sources.uploads, "chain": join, "common": offered.upload}
         try:
             reply = run.context.apply(
                 name, Call(Provisioning.converge, items=items, files=run.files), on_result, uploads

@@ -72,6 +72,8 @@ def converge(machine: Machine, items: Sequence[Item]) -> bool:
             outcome = _converge_item(machine, item) if stopped_roles.isdisjoint(item.needs) else _Outcome("blocked")
             if outcome.status == "failed" or outcome.halts:
                 stopped_roles.add(item.role)
+            if not machine.run_options.diff:
+                outcome = outcome._replace(diff="")
             machine.link.send(_build_result(index, item, outcome))
         _revert_unapplied_networks(machine)
     finally:

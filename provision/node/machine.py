@@ -26,6 +26,7 @@ class RunOptions(NamedTuple):
     force: bool = False
     operator: str = ""
     confirm_seconds: int = 60
+    diff: bool = True
 
 
 class Machine:

@@ -79,9 +79,11 @@ class Requests(Provisioning):
         return is_new
 
     def converge(self, items: list[dict[str, Any]], files: Sequence[str]) -> Converged:
+        from provision.node import common_values
         from provision.node.converge import converge, parse
         from provision.node.sources import overrides
 
+        common_values.fill_in(items, self._link, may_write=not self._machine.run_options.check)
         batch = overrides.without_bundled(self._machine, parse(items))
         overrides.adopt_proxy([item.resource for item in batch])
         guarded = converge(self._machine, batch)

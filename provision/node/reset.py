@@ -9,7 +9,7 @@ import shutil
 import stat
 from typing import Any, Mapping
 
-from provision.node import deferrals, guard, timer
+from provision.node import common_values, deferrals, guard, timer
 from provision.node.converge import Item
 from provision.node.health import files as health_files
 from provision.node.jobs import boot_unit, claims, tickets, units
@@ -249,7 +249,7 @@ def forget(machine: Machine) -> None:
     deferrals.save([])
     if os.path.isdir(timer.RUNTIME):  # a run that began before its timer was stopped would write there again
         process.run(["systemctl", "stop", timer.SERVICE_UNIT, timer.TEST_UNIT])
-    for directory in (health_files.STATE, timer.RUNTIME):
+    for directory in (health_files.STATE, timer.RUNTIME, common_values.DIRECTORY):
         shutil.rmtree(directory, ignore_errors=True)
     for path in reversed(created):
         with contextlib.suppress(OSError):

@@ -27,7 +27,7 @@ def ask(fleet: Fleet, access: Access, emit: Emit) -> tuple[Survey, dict[str, Gpu
     connector = RunContext(fleet, access, [], emit).connector
 
     def facts(name: str) -> dict[str, Any]:
-        run_options = RunSettings(check=True, force=False, operator="", confirm_seconds=0)
+        run_options = RunSettings(check=True, force=False, diff=False, operator="", confirm_seconds=0)
         raw = fleet.open(connector, name).call(
             Call(Provisioning.facts, files=[], run_options=run_options, timeout=fleet.silence_timeout(name))
         )["facts"]

@@ -6,18 +6,35 @@ from collections.abc import Mapping
 
 import yaml
 
-from provision.role import Cluster, File, FirewallPeers, HostsFile, Keep, Node, Resources, peers_of
+from provision.role import Cluster, File, FirewallPeers, HostsFile, Keep, Node, Resources, common, peers_of
 
 FILES = ("/etc/cloud/cloud.cfg", "/etc/cloud/cloud.cfg.d/*.cfg")
 CLOUD_DROP_IN = "/etc/cloud/cloud.cfg.d/zz-gpufab.cfg"
 
 
 def identity(cluster: Cluster, node: Node) -> Resources:
-    lines = [_line(peer) for peer in cluster.nodes if peer is node or not _is_address(peer.name)]
+    lines = _lines(cluster, node) if _is_address(node.name) else cluster.once(_common_lines)
     yield HostsFile(lines, node.name, node.facts.hostname)
     if "/etc/cloud/cloud.cfg" in node.files:
         yield File(CLOUD_DROP_IN, _cloud_config(node.files))
-    yield FirewallPeers(*peers_of(node, cluster.nodes if node.settings.flag("hosts_open_firewall") else ()))
+    if node.settings.flag("hosts_open_firewall"):
+        yield FirewallPeers(*cluster.once(_all_peers), own=node.name)
+    else:
+        yield FirewallPeers({}, [])
+
+
+def _lines(cluster: Cluster, own: Node | None = None) -> list[str | Keep]:
+    """A node whose name is an address needs a line only on itself, for its host name."""
+    return [_line(peer) for peer in cluster.nodes if peer is own or not _is_address(peer.name)]
+
+
+def _common_lines(cluster: Cluster) -> list[str | Keep]:
+    return common("hosts", _lines(cluster))
+
+
+def _all_peers(cluster: Cluster) -> tuple[dict[str, list[str]], list[str]]:
+    peers, down = peers_of(None, cluster.nodes)
+    return common("peers", peers), down
 
 
 @functools.cache

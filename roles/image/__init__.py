@@ -59,7 +59,7 @@ def validate(cluster: Cluster, node: Node) -> None:
 
 
 def refill(cluster: Cluster, node: Node) -> Resources:
-    for name, (holder, record) in _lost_images(cluster).items():
+    for name, (holder, record) in cluster.once(_lost_images).items():
         if node is holder:
             yield RefilledImage(name, record, _registry(cluster))
 
@@ -111,10 +111,14 @@ def _record_path(cluster: Cluster) -> str:
 
 
 def _is_relayed(cluster: Cluster, node: Node) -> bool:
+    relays = cluster.once(_relays)
+    return node in relays and len(relays) >= MIN_RELAY_NODES and node.settings.flag("image_relay")
+
+
+def _relays(cluster: Cluster) -> set[Node]:
     """Relaying uses root's SSH between nodes, so it needs the role ssh_keys."""
     others = [peer for peer in cluster.nodes if peer is not cluster.registry_node]
-    relays = [peer for peer in others if peer.selected and peer.known and "ssh_keys" in peer.roles]
-    return node in relays and len(relays) >= MIN_RELAY_NODES and node.settings.flag("image_relay")
+    return {peer for peer in others if peer.selected and peer.known and "ssh_keys" in peer.roles}
 
 
 def _lost_images(cluster: Cluster) -> dict[str, tuple[Node, str]]:

@@ -1,6 +1,6 @@
 """The cluster's policy, which every job obeys whatever its user's inventory says. A cluster without jobs has none."""
 
-from provision.role import Cluster, File, Node, Resources, paths
+from provision.role import Cluster, JoinedFile, Node, Resources, paths
 
 FILES = (paths.POLICY_STAMP, "/etc/ssh/ssh_host_*_key.pub")
 ON_EVERY_NODE = True
@@ -8,7 +8,11 @@ JOB_ROLES = {"image", "workspace", "kubernetes", "slurm"}
 
 
 def identity(cluster: Cluster, node: Node) -> Resources:
-    if paths.POLICY_STAMP not in node.files and not any(JOB_ROLES.intersection(peer.roles) for peer in cluster.nodes):
+    if paths.POLICY_STAMP not in node.files and not cluster.once(_runs_jobs):
         return
-    for path, text in cluster.policy_files(node.name).items():
-        yield File(path, text, 0o644)
+    for path, (own_text, common_text) in cluster.policy_files(node.name).items():
+        yield JoinedFile(path, own_text, common_text, 0o644)
+
+
+def _runs_jobs(cluster: Cluster) -> bool:
+    return any(JOB_ROLES.intersection(node.roles) for node in cluster.nodes)

@@ -1,6 +1,5 @@
 """Root on any node reaches root on any other, by name, by key, with no prompt."""
 
-import functools
 import json
 
 from provision.node.resources.removal import RevokedPeers
@@ -14,6 +13,7 @@ from provision.role import (
     KeyPair,
     Node,
     Resources,
+    common,
     include_drop_in,
     paths,
     programs,
@@ -33,25 +33,40 @@ def identity(cluster: Cluster, node: Node) -> Resources:
 
 
 def trust(cluster: Cluster, node: Node) -> Resources:
-    peers = [peer for peer in cluster.nodes if "ssh_keys" in peer.roles]
-    keys = [_authorized_keys_line(peer) for peer in peers if peer.name not in cluster.suspended]
-    yield Block(paths.ROOT_AUTHORIZED_KEYS, "cluster", keys, private=True)
-    yield Block("/etc/ssh/ssh_known_hosts", "cluster", [line for peer in peers for line in _known_hosts_lines(peer)])
-    removed = json.loads(cluster.removed_record or "{}")
-    yield Block(DROP_IN, "cluster", [*_client_config(peers), *_blocking_config(removed.get("nodes", []))])
+    yield from cluster.once(_blocks)
     # Under --check, a client that is not installed yet has no file. Its package brings one with an Include.
     if CLIENT_CONFIG in node.files or "ssh" not in node.facts.missing_programs:
         yield from include_drop_in(CLIENT_CONFIG, node.files.get(CLIENT_CONFIG, ""), DROP_IN)
+    yield from cluster.once(_revocations)
+
+
+def _blocks(cluster: Cluster) -> list[Block]:
+    peers = [peer for peer in cluster.nodes if "ssh_keys" in peer.roles]
+    removed = json.loads(cluster.removed_record or "{}")
+    keys = [_authorized_keys_line(peer) for peer in peers if peer.name not in cluster.suspended]
+    known_hosts = [line for peer in peers for line in _known_hosts_lines(peer)]
+    config = [*_client_config(peers), *_blocking_config(removed.get("nodes", []))]
+    return [
+        Block(paths.ROOT_AUTHORIZED_KEYS, "cluster", common("authorized_keys", keys), private=True),
+        Block("/etc/ssh/ssh_known_hosts", "cluster", common("known_hosts", known_hosts)),
+        Block(DROP_IN, "cluster", common("ssh_config", config)),
+    ]
+
+
+def _revocations(cluster: Cluster) -> list[RevokedPeers]:
+    removed = json.loads(cluster.removed_record or "{}")
     if removed.get("identities") or removed.get("suspended"):
-        yield RevokedPeers.of(removed, [peer.name for peer in cluster.nodes])
+        return [RevokedPeers.of(removed, [peer.name for peer in cluster.nodes])]
+    return []
 
 
 def login(cluster: Cluster, node: Node) -> Resources:
     """Each node logs in to the next, so that every client and every sshd is tried once."""
     if node.name in cluster.suspended:
         return
-    ring = [peer for peer in cluster.nodes if peer is node or (_is_ready(peer) and peer.name not in cluster.suspended)]
-    peer = ring[(ring.index(node) + 1) % len(ring)]
+    position = cluster.nodes.index(node)
+    following = cluster.nodes[position + 1 :] + cluster.nodes[:position]
+    peer = next((peer for peer in following if _is_ready(peer) and peer.name not in cluster.suspended), node)
     yield Check(
         "root's login",
         ["ssh", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", f"root@{peer.name}", "true"],
@@ -66,7 +81,6 @@ def _is_ready(peer: Node) -> bool:
     return bool(peer.selected and peer.known and "ssh_keys" in peer.roles and not peer.stopped)
 
 
-@functools.cache
 def _tagged(key: str, name: str) -> str:
     return " ".join([*key.split()[:2], f"gpufab:{name}"])
 

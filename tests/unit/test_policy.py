@@ -98,9 +98,9 @@ class World:
         cluster = engine.update(cluster, context, remove)
         for node in cluster.nodes:
             if node.selected and node.known:
-                node.files.update(cluster.policy_files(node.name))
+                node.files.update({path: "".join(parts) for path, parts in cluster.policy_files(node.name).items()})
                 node.files[paths.REMOVED_RECORD] = cluster.removed_record or "{}"
-        return Policy.parse(json.loads(cluster.policy_files(cluster.nodes[0].name)[paths.POLICY_RECORD]), "")
+        return Policy.parse(json.loads("".join(cluster.policy_files(cluster.nodes[0].name)[paths.POLICY_RECORD])), "")
 
     def start_session(self, connector, label, login, timeout):
         machine = self.machine(login)

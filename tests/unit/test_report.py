@@ -34,10 +34,10 @@ def test_a_row_waits_for_a_slow_node_only_so_long():
     folder.add("node1", row, now=0)
     folder.add("node2", row, now=4)
     assert folder.take_ready(NODES, now=4.9) == []
-    assert [group.nodes for group in folder.take_ready(NODES, now=5)] == [["node1", "node2"]]
+    assert [group.nodes for group in folder.take_ready(NODES, now=5)] == [{"node1", "node2"}]
     for node in NODES:
         folder.add(node, row, now=6)
-    assert [group.nodes for group in folder.take_ready(NODES, now=6)] == [list(NODES)]
+    assert [group.nodes for group in folder.take_ready(NODES, now=6)] == [set(NODES)]
 
 
 def test_ctrl_c_loses_nothing(capsys):

@@ -175,7 +175,8 @@ def test_peers_have_their_training_addresses_and_are_named_when_down(wanted, mak
         "node3": {"known": None},
     }
     for one in wanted((FirewallPeers, Export), "train_network: 10.1.0.0/24", **nodes):
-        assert (one.peers, one.down) == ({"node2": ["192.0.2.2", "10.1.0.2"], "node3": ["192.0.2.3"]}, ["node3"])
+        peers = {name: addresses for name, addresses in one.peers.items() if name != getattr(one, "own", "")}
+        assert (peers, one.down) == ({"node2": ["192.0.2.2", "10.1.0.2"], "node3": ["192.0.2.3"]}, ["node3"])
     assert wanted(FirewallPeers, "hosts_open_firewall: false") == [FirewallPeers({}, [])]
 
 

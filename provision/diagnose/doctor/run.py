@@ -137,7 +137,7 @@ class DoctorRun:
         busy = [node for node in nodes if in_use.get(node.name, True)]
         if busy:
             self._notes.append(f"Left out of {test} (in use): {', '.join(node.name for node in busy)}.")
-        return [node for node in nodes if node not in busy]
+        return [node for node in nodes if not in_use.get(node.name, True)]
 
     def _gather_facts(self) -> Iterator[Finding]:
         client, fleet = self._client, self._client.fleet

@@ -134,7 +134,8 @@ class Monitor:
             if self._updated.wait(0.05):
                 self._updated.clear()
                 final = [name for name, listener in awaited.items() if listener.is_final]
-                awaited = {name: listener for name, listener in awaited.items() if name not in final}
+                for name in final:
+                    del awaited[name]
                 yield [self._status(name) for name in final]
         self._waited = time.monotonic() - self._started
         yield [self._status(name) for name in awaited]

@@ -225,6 +225,19 @@ class File(TextFile):
 
 
 @dataclass(frozen=True)
+class JoinedFile(TextFile):
+    """A whole file in two parts, so that the controller needs only one copy of a `tail` that all nodes have."""
+
+    path: str
+    head: str
+    tail: str
+    mode: int
+
+    def edit(self, old: str | None) -> str | None:
+        return self.head + self.tail
+
+
+@dataclass(frozen=True)
 class _Restored(TextFile):
     """A file without gpufab's part. Anything that others have written to it since is kept."""
 

@@ -12,6 +12,9 @@ from provision.node.resources.peers import Peers, addresses_of, with_remembered
 from provision.node.system import firewalls
 from provision.shared import process
 from provision.shared.errors import GpufabError
+from provision.shared.text import list_some
+
+_MAX_NAMED = 16
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,12 @@ class FirewallPeers(Resource):
     """An active ufw or firewalld allows all traffic from `peers`, which maps each node to its addresses.
 
     Peers that are `down` keep their previous addresses. No firewall is turned on or off.
+    The peer named `own` is left out, so that all nodes can be given the same mapping.
     """
 
     peers: Peers
     down: Sequence[str] = ()
+    own: str = ""
 
     def label(self) -> str:
         return "firewall"
@@ -34,7 +39,8 @@ class FirewallPeers(Resource):
         machine.expect(units=["firewalld"] if os.path.isdir("/etc/firewalld") else [])
 
     def _peers(self, machine: Machine) -> Peers:
-        return with_remembered(self.peers, self.down, machine.state.get("firewall", "peers"))
+        others = {name: addresses for name, addresses in self.peers.items() if name != self.own}
+        return with_remembered(others, self.down, machine.state.get("firewall", "peers"))
 
     def _surveys(self, machine: Machine) -> list[firewalls.Survey]:
         addresses = addresses_of(self._peers(machine))
@@ -50,9 +56,9 @@ class FirewallPeers(Resource):
             opened = sorted({change.address for change in survey.changes if change.opens})
             closed = sorted({change.address for change in survey.changes}.difference(opened))
             if opened:
-                steps.append(f"open {survey.name} to {', '.join(opened)}")
+                steps.append(f"open {survey.name} to {list_some(opened, _MAX_NAMED)}")
             if closed:
-                steps.append(f"close {survey.name} to {', '.join(closed)}")
+                steps.append(f"close {survey.name} to {list_some(closed, _MAX_NAMED)}")
         if steps:
             return Drift("; ".join(steps))
         for survey in surveys:

@@ -10,6 +10,7 @@ from provision.shared.protocol.call import Json
 class RunSettings(TypedDict):
     check: bool
     force: bool
+    diff: bool  # whether results have one. That of a file with a line for each node is large
     operator: str  # who holds the node's lock, or empty to take none
     confirm_seconds: int
 
@@ -80,7 +81,8 @@ class Provisioning(Protocol):
 
     def has_booted(self, *, since: str) -> bool: ...
 
-    def converge(self, *, items: list[Json], files: Sequence[str]) -> Converged: ...
+    def converge(self, *, items: list[Json], files: Sequence[str]) -> Converged:
+        """An item's "common" has the name and digest of each field that the agent may ask for, as that upload."""
 
     def probe(self, *, items: list[Json]) -> Probed: ...
 
