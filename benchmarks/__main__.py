@@ -22,6 +22,8 @@ NAMES = (
     "fanout",
     "training",
     "growth",
+    "simulated",
+    "inputs",
     "recovery",
     "replication",
     "soak",
@@ -29,6 +31,7 @@ NAMES = (
     "waiting",
     "ended",
 )
+WITHOUT_LAB = {"simulated", "inputs"}
 RESULTS = REPOSITORY / "build/bench"
 
 
@@ -41,7 +44,8 @@ def main() -> None:
         parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(NAMES)}")
     if options.runs < 1:
         parser.error("--runs must be 1 or more")
-    if reason := lab.why_not() or (lab.status() and "A lab is up. Run `gpufab lab down` first."):
+    needs_lab = not WITHOUT_LAB.issuperset(options.names or NAMES)
+    if needs_lab and (reason := lab.why_not() or (lab.status() and "A lab is up. Run `gpufab lab down` first.")):
         sys.exit(str(reason))
     print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}")
     for package in ("provision", "roles"):  # as pip has done for the peers

@@ -1,10 +1,11 @@
 """Running gpufab without a lab, and measuring that process alone."""
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +19,23 @@ class Usage(NamedTuple):
     output: str  # its end
 
 
-def run(argv: Sequence[str | Path], directory: Path) -> Usage:
-    """`directory` is also its home, so it reads none of the user's SSH or Ansible files."""
+def run(argv: Sequence[str | Path], directory: Path, limits: Mapping[int, int] | None = None) -> Usage:
+    """`directory` is also its home, so it reads none of the user's SSH or Ansible files. `limits` are setrlimit's."""
+
+    def set_limits() -> None:
+        for kind, most in (limits or {}).items():
+            resource.setrlimit(kind, (most, most))
+
     environment = {"HOME": str(directory), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
-            argv, cwd=directory, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            argv,
+            cwd=directory,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            preexec_fn=set_limits,
         )
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)

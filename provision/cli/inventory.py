@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,10 +19,15 @@ from provision.cli.common import (
     limit_option,
     pass_invocation,
 )
+from provision.config import limits
 from provision.shared.errors import InputError
 from provision.shared.text import counted
 
+if TYPE_CHECKING:
+    from provision.config.inventory.model import Host, ShownValues
+
 _PINS = Path("inventory.known_hosts")
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def _create(path: Path, text: str, mode: int) -> bool:
@@ -116,6 +123,22 @@ def init(
     output.say(f"Next: {first}{next_step}")
 
 
+def _shown_variables(hosts: Sequence["Host"]) -> dict[str, dict[str, object]]:
+    """Every host is shown with its groups' variables, so a small file can make an output that no memory would hold."""
+    fix = "Show fewer hosts, with --limit. Other commands are not affected."
+    if sum(host.count_variables() for host in hosts) > limits.SHOWN_VALUES:
+        raise InputError(f"the hosts have more than {limits.SHOWN_VALUES:,} variables in all, too many to show", fix)
+    cache: ShownValues = {}
+    shown = {}
+    size = 0
+    for host in hosts:
+        shown[host.name] = host.shown(cache)
+        size += len(_ENCODER.encode(shown[host.name]))
+        if size > limits.SHOWN_CHARS:
+            raise InputError(f"the hosts' variables have more than {limits.SHOWN_CHARS:,} characters in all", fix)
+    return shown
+
+
 @click.command()
 @inventory_option
 @limit_option
@@ -131,7 +154,7 @@ def inventory(invocation: Invocation, limit: str | None) -> None:
     usable.require_distinct()
     for warning in (*usable.warnings, *misspelling_warnings(loaded, project_defaults(loaded.path.parent))):
         output.warn(warning)
-    hosts = {host.name: host.shown() for host in loaded.select(limit)}
+    hosts = _shown_variables(loaded.select(limit))
     groups = {name: [host for host in members if host in hosts] for name, members in loaded.groups.items()}
     if invocation.as_json:
         output.say_json(hosts=hosts, groups=groups)
@@ -140,6 +163,6 @@ def inventory(invocation: Invocation, limit: str | None) -> None:
     remarks = {host.name: " (node 0)" for host in usable.hosts[:1]} | dict.fromkeys(usable.left_out, " (left out)")
     for name, variables in hosts.items():
         lines.append(f"\n{name}{remarks.get(name, '')}")
-        lines += [f"    {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in variables.items()]
+        lines += [f"    {key}: {_ENCODER.encode(value)}" for key, value in variables.items()]
     lines += ["", *(f"{name}: {output.names(members, 20)}" for name, members in groups.items() if members)]
     output.say(output.plain("\n".join(lines)))

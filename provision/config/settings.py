@@ -182,9 +182,8 @@ class Settings:
     def check_types(self) -> None:
         """Reject a value whose type differs from its default's. This runs before any connection is made."""
         readers = {bool: self.flag, int: self.number, str: self.text, list: self.words, dict: self.mapping}
-        for name in self._host.names():
-            reader = readers.get(type(self._defaults.get(name)))
-            if reader:
+        for name in filter(self._host.has, self._defaults):  # an Ansible project may have thousands of others
+            if reader := readers.get(type(self._defaults[name])):
                 reader(name)  # type: ignore[operator]
         if self.value("slots") is not None:
             self.number("slots", most=4096)
@@ -243,10 +242,7 @@ class Entry(Settings):
 def misspelling_warnings(inventory: Inventory, known: Iterable[str]) -> Iterator[str]:
     """Warnings for variables that look like misspelled settings. Variables meant for other tools get no warning."""
     names = [*known, *_CONNECTION_NAMES]
-    seen = {*names, *_ALIASES}
-    for host in inventory.hosts:
-        for name in host.names():
-            if name not in seen:
-                seen.add(name)
-                if suggestion := did_you_mean(name, names, cutoff=0.88):
-                    yield f"{host.origin(name)}: {name} is not a setting. {suggestion}"
+    correct = {*names, *_ALIASES}
+    for name, host in inventory.variable_names():
+        if name not in correct and (suggestion := did_you_mean(name, names, cutoff=0.88)):
+            yield f"{host.origin(name)}: {name} is not a setting. {suggestion}"

@@ -114,6 +114,7 @@ class _Builder:
         self._count += 1
         if isinstance(event, yaml.ScalarEvent):
             node = Node(self._read_scalar(event), line, event.value)
+            self._count += len(event.value) // limits.CHARS_PER_VALUE
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise self._error(line, "a YAML alias (*) has no finished anchor (&) before it", _QUOTE_FIX)

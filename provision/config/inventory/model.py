@@ -1,6 +1,6 @@
 """The inventory as the rest of gpufab sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,12 +8,14 @@ from provision.config.inventory import patterns
 from provision.config.inventory.login import Login, address_variable, read_endpoint, read_login, require_ssh
 from provision.config.inventory.masking import is_password, masked
 from provision.config.inventory.names import server_identity
-from provision.config.inventory.values import Scope, UnresolvedError, Variables
+from provision.config.inventory.values import Scope, UnresolvedError, Variables, has_template
 from provision.config.secrets import MASK
-from provision.config.source import Place
+from provision.config.source import Place, Var
 from provision.shared.errors import InputError
 
 Servers = dict[tuple[str, int], Variables]  # by address and port
+# How variables without templates are shown, by name and id. Each is kept beside that, so that its id is not reused.
+ShownValues = dict[tuple[str, int], tuple[Var, object]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Host:
     def names(self) -> tuple[str, ...]:
         """The variables that this host has, its groups' included."""
         return self._variables.names()
+
+    def has(self, name: str) -> bool:
+        return self._variables.find(name) is not None
+
+    def count_variables(self) -> int:
+        """Quickly, so a variable counts once for each place that sets it."""
+        return sum(map(len, self._variables.layers))
 
     def get(self, name: str, default: object = None) -> object:
         """A variable's value. Raises InputError if it cannot be decrypted or its template cannot be evaluated."""
@@ -54,15 +63,25 @@ class Host:
         """Evaluate a template as if it were the value of the variable `name`."""
         return self._variables.render(name, source)
 
-    def shown(self) -> dict[str, object]:
-        """Every variable as JSON data, with secrets masked. One that cannot be evaluated is shown as written."""
+    def shown(self, cache: ShownValues | None = None) -> dict[str, object]:
+        """Every variable as JSON data, with secrets masked. One that cannot be evaluated is shown as written.
+
+        With one `cache` for many hosts, a plain value of their group is masked only once.
+        """
+        cache = {} if cache is None else cache
         shown = {}
         for name in self.names():
+            var = self._variables.find(name)
+            assert var
+            if known := cache.get((name, id(var))):
+                shown[name] = known[1]
+                continue
             try:
                 shown[name] = self._variables.resolve(name, mask=True)
             except UnresolvedError:
-                var = self._variables.find(name)
-                shown[name] = MASK if var is None or var.is_secret else masked(name, var.value)
+                shown[name] = MASK if var.is_secret else masked(name, var.value)
+            if not has_template(var.value):
+                cache[name, id(var)] = var, shown[name]
         return shown
 
     def login(self) -> Login:
@@ -111,6 +130,17 @@ class Inventory:
         if not hosts and (unusable := names & self.left_out.keys()):
             raise self.left_out[min(unusable)]
         return hosts
+
+    def variable_names(self) -> Iterator[tuple[str, Host]]:
+        """Each name once, with the first host that has it."""
+        seen_layers = set()
+        seen_names: set[str] = set()
+        for host in self.hosts:
+            for layer in host._variables.layers:
+                if id(layer) not in seen_layers:
+                    seen_layers.add(id(layer))
+                    yield from [(name, host) for name in layer if name not in seen_names]
+                    seen_names.update(layer)
 
     def require_hosts(self) -> None:
         if not self.hosts:

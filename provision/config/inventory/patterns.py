@@ -19,13 +19,20 @@ def matching(pattern: str, groups: Groups) -> set[str]:
     terms = _split_terms(pattern)
     if not terms:  # `--limit "$UNSET"` must not mean every node
         raise InputError("the host pattern is empty", "Name hosts or groups, or write `all`.")
+    all_hosts = set(groups["all"])
+
+    def match(term: str) -> Sequence[str]:
+        if term in all_hosts and term not in groups:  # a pattern may list thousands of names
+            return [term]
+        return _match_term(term, groups)
+
     unions = [term for term in terms if term[0] not in "&!"] or ["all"]
-    hosts = {host for term in unions for host in _match_term(term, groups)}
+    hosts = {host for term in unions for host in match(term)}
     for term in terms:
         if term[0] == "&":
-            hosts.intersection_update(_match_term(term[1:], groups))
+            hosts.intersection_update(match(term[1:]))
         elif term[0] == "!":
-            hosts.difference_update(_match_term(term[1:], groups))
+            hosts.difference_update(match(term[1:]))
     if not hosts:
         raise InputError(f"no host matches {pattern!r}", _LIST_HINT)
     return hosts

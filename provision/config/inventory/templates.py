@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from provision.config import limits, schema
@@ -15,6 +16,7 @@ from provision.config.inventory.masking import masked
 from provision.shared.errors import InputError
 
 _RESULT = "gpufab_result"
+_PASSES = "gpufab_passes"  # the counter of the passes of a template's loops, and the filter that uses it
 
 
 class TemplateError(Exception):
@@ -46,6 +48,14 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+@jinja2.pass_context
+def _count_passes(context: Context, items: Iterable[object]) -> Iterator[object]:
+    for item in items:
+        if next(context[_PASSES]) > limits.LOOP_PASSES:
+            raise TemplateError(f"its loops make more than {limits.LOOP_PASSES:,} passes")
+        yield item
+
+
 _JINJA = _Environment(
     undefined=_Undefined,
     trim_blocks=True,
@@ -62,6 +72,7 @@ _JINJA.filters.update(
     expanduser=lambda path: os.path.expanduser(str(path)),
     split=lambda text, *args: str(text).split(*args),
 )
+_JINJA.filters[_PASSES] = _count_passes
 
 
 def render(source: str, find: Callable[[str], object], environ: Mapping[str, str], mask: bool) -> object:
@@ -76,7 +87,7 @@ def render(source: str, find: Callable[[str], object], environ: Mapping[str, str
 
     try:
         template, names, is_expression = _compile(source)
-        context: dict[str, object] = {"lookup": lookup}
+        context: dict[str, object] = {"lookup": lookup, _PASSES: itertools.count(1)}
         for name in names - context.keys():
             try:
                 context[name] = find(name)
@@ -100,6 +111,8 @@ def _compile(source: str) -> tuple[jinja2.Template, frozenset[str], bool]:
     """The template, the names it reads, and whether it is one expression, which keeps its type."""
     tree = _JINJA.parse(source)
     names = frozenset(meta.find_undeclared_variables(tree))
+    for loop in list(tree.find_all(nodes.For)):
+        loop.iter = nodes.Filter(loop.iter, _PASSES, [], [], None, None, lineno=loop.lineno)
     match tree.body:
         case [nodes.Output(nodes=[expression])]:
             tree.body = [nodes.Assign(nodes.Name(_RESULT, "store"), expression, lineno=1)]

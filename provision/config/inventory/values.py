@@ -1,8 +1,9 @@
 """A host's variables, with their templates evaluated on demand."""
 
+import functools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,6 +45,13 @@ class Scope:
     encrypted: tuple[str, ...] = ()  # the files that were skipped for want of a password
     project: Project = field(default_factory=Project)
     merges: bool = False
+    # Templates that read nothing of the host that has them, by their text and by whether secrets are masked.
+    # Each has its result, and whether that is secret.
+    common_results: dict[tuple[str, bool], tuple[object, bool]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def group_lists(self) -> dict[str, list[str]]:
+        return {name: list(hosts) for name, hosts in self.groups.items()}
 
 
 class Variables:
@@ -63,23 +71,23 @@ class Variables:
         self.groups = groups
         self.scope = scope
         self.file = file
-        self._layers = layers
+        self.layers: Sequence[Mapping[str, Var]] = layers
 
     def over(self, defaults: Mapping[str, Var]) -> "Variables":
         """These variables, and `defaults` for those that are not set."""
-        return Variables(self.host, self.place, self.groups, [defaults, *self._layers], self.scope, self.file)
+        return Variables(self.host, self.place, self.groups, [defaults, *self.layers], self.scope, self.file)
 
     def names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for layer in self._layers for name in layer))
+        return tuple(dict.fromkeys(name for layer in self.layers for name in layer))
 
     def find(self, name: str) -> Var | None:
         if self.scope.merges:
             merged = None
-            for layer in self._layers:
+            for layer in self.layers:
                 if name in layer:
                     merged = layer[name].merged_into(merged)
             return merged
-        for layer in reversed(self._layers):
+        for layer in reversed(self.layers):
             if name in layer:
                 return layer[name]
         return None
@@ -109,7 +117,7 @@ class Variables:
 class _LazyMapping(Mapping[str, object]):
     """A mapping whose values are computed when a template reads them."""
 
-    def __init__(self, keys: Collection[str], value: Callable[[str], object]) -> None:
+    def __init__(self, keys: Callable[[], Collection[str]], value: Callable[[str], object]) -> None:
         self._keys = keys
         self._value = value
 
@@ -117,10 +125,10 @@ class _LazyMapping(Mapping[str, object]):
         return self._value(key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
+        return iter(self._keys())
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._keys())
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -210,7 +218,7 @@ class _Evaluation:
         from provision.config.inventory import templates
 
         try:
-            return templates.render(source, lambda name: self._lookup(owner, name), os.environ, self._mask)
+            return self._render(owner, source)
         except templates.TemplateError as error:
             # Braces inside a password are more likely part of it than a template, so quote none of it.
             holder, name = self._stack[-1]
@@ -227,6 +235,27 @@ class _Evaluation:
             failure.detail = "" if may_be_secret else str(error)
             raise failure from None
 
+    def _render(self, owner: Variables, source: str) -> object:
+        """A template that loops over all hosts would take quadratic time if each host evaluated it."""
+        from provision.config.inventory import templates
+
+        key = (source, self._mask)
+        if key in owner.scope.common_results:
+            result, is_secret_result = owner.scope.common_results[key]
+            self.secrets_read += is_secret_result
+            return result
+        names = set()
+
+        def find(name: str) -> object:
+            names.add(name)
+            return self._lookup(owner, name)
+
+        secrets_before = self.secrets_read
+        result = templates.render(source, find, os.environ, self._mask)
+        if names and names <= {"groups", "hostvars"}:
+            owner.scope.common_results[key] = result, self.secrets_read > secrets_before
+        return result
+
     def _lookup(self, owner: Variables, name: str) -> object:
         """What a name means in one of this host's templates. Raises KeyError if it is not set."""
         scope = owner.scope
@@ -242,9 +271,9 @@ class _Evaluation:
             case "group_names":
                 return sorted(owner.groups)
             case "groups":
-                return _LazyMapping(scope.groups, lambda group: list(scope.groups[group]))
+                return _LazyMapping(scope.groups.keys, scope.group_lists.__getitem__)
             case "hostvars":
-                return _LazyMapping(scope.hosts, lambda host: self._host_view(scope.hosts[host]))
+                return _LazyMapping(scope.hosts.keys, lambda host: self._host_view(scope.hosts[host]))
         if owner.find(name) is None:
             raise KeyError(f"{name} is not set")
         try:
@@ -253,7 +282,7 @@ class _Evaluation:
             raise KeyError(f"{name} ({owner.origin(name)}) needs a variable that is not set") from None
 
     def _host_view(self, owner: Variables) -> _LazyMapping:
-        return _LazyMapping(owner.names(), lambda name: self._lookup(owner, name))
+        return _LazyMapping(owner.names, lambda name: self._lookup(owner, name))
 
     def _error(self, cause: str, fix: str) -> UnresolvedError:
         first, requested = self._stack[0]
@@ -262,6 +291,12 @@ class _Evaluation:
         if len(self._stack) > 1:
             subject += f", which {requested} ({first.origin(requested)}) needs,"
         return UnresolvedError(f"{owner.origin(name)}: {subject} {cause}", fix)
+
+
+def has_template(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_template, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_TEMPLATE.search(value))
 
 
 def _is_too_large(value: object) -> bool:

@@ -67,7 +67,8 @@ def filter_lines(
     line_offset = 0
     for block in filter(None, map(_normalise, _whole_lines(chunks))):
         shapes = block.translate(None, _DIGITS).split(b"\n")
-        candidates = [shape for shape in set(shapes) if repeats.get(hash(shape), 0) < _MAX_REPEATS]
+        searched = set(shapes[:-_CONTEXT_LINES])  # the last lines are kept anyway, and so is any very long line
+        candidates = [shape for shape in searched if repeats.get(hash(shape), 0) < _MAX_REPEATS]
         text = _ESCAPES.sub(b"", b"\n".join(candidates))
         matching = {candidates[index] for index in _lines_containing(text, needles)}
         minor = {candidates[index] for index in _lines_containing(text, minor_needles)} - matching
