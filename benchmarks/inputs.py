@@ -81,7 +81,7 @@ _LINEAR = {
     "`inventory`, 5,000 hosts with 100 variables": Case(
         lambda scale: _inventory(500 * scale, _variables(100, 4)), ["inventory"], "all: node1"
     ),
-    "A job file with 50,000 `args`": Case(_job_file, ["train", "--job", "job.yml"], "np is 'many'", _BAD_INPUT),
+    "A job file with 50,000 `args`": Case(_job_file, ["train", "--job", "job.yml"], "np: 'many'", _BAD_INPUT),
     "`explain`, one line of 108 MB": Case(_long_line, ["explain", "job.log"], "out of memory"),
 }
 _LOOPS = "    train_on_end: '{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}'\n"

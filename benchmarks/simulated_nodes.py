@@ -14,6 +14,7 @@ import os
 import resource
 import selectors
 import socket
+import sys
 import threading
 import zlib
 from collections.abc import Sequence
@@ -68,6 +69,7 @@ class Node:
         self.joined: dict[str, tuple[str, str]] = {}  # files whose tail all nodes share in memory
         self.applied: set[bytes] = set()  # the digests of the resources
         self.common: set[str] = set()  # the digests of the common values that it has been sent
+        self.has_agent = False
         self.received = self.sent = 0
 
     def gpus(self) -> Json:
@@ -139,7 +141,11 @@ class Agent:
 
     def serve(self) -> None:
         self._channel.sendall(f"{loader.READY}\n".encode())
-        wire.read_exactly(self._read, int(wire.read_exactly(self._read, 9)))  # the agent's program
+        wire.read_exactly(self._read, int(wire.read_exactly(self._read, 9)))  # the program that finds a stored agent
+        self._channel.sendall(b"+" if self._node.has_agent else b"-")
+        if not self._node.has_agent:
+            wire.read_exactly(self._read, int(wire.read_exactly(self._read, 8)))
+            self._node.has_agent = True
         self._send(dict(frames.HEARTBEAT))
         while True:
             request = self._receive()
@@ -237,6 +243,7 @@ def _serve_connection(node: Node, connection: socket.socket) -> None:
 
 def serve(count: int, control: Connection) -> None:
     """Send the nodes' ports. Then answer each message with the bytes that they have received and sent since."""
+    sys.setswitchinterval(1)  # its threads do little between waits, and there are thousands
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     nodes = {socket.create_server(("127.0.0.1", 0)): Node(number) for number in range(1, count + 1)}

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,6 +21,14 @@ if TYPE_CHECKING:
 Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 FABFILE = "from provision.cli.fab import namespace  # noqa: F401\n"
+_WAKEUPS_PER_SECOND = 2000
+_MAX_SWITCH_SECONDS = 0.5
+
+
+def _limit_thread_wakeups(hosts: int) -> None:
+    """Each host has its threads, and every thread that waits for the GIL wakes once in each switch interval."""
+    interval = min(hosts / _WAKEUPS_PER_SECOND, _MAX_SWITCH_SECONDS)
+    sys.setswitchinterval(max(interval, sys.getswitchinterval()))
 
 
 @dataclasses.dataclass
@@ -41,6 +50,7 @@ class Invocation:
 
         if self._inventory is None:
             self._inventory = without_unusable(self.read_inventory(), self.limit)
+            _limit_thread_wakeups(len(self._inventory.hosts))
         return self._inventory
 
     def read_inventory(self) -> "Inventory":

@@ -4,6 +4,7 @@ import base64
 import logging
 import random
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ from provision.ssh.transport import Transport
 _MAX_ATTEMPTS = 6
 _MAX_JUMP_ATTEMPTS = 9
 _MAX_BACKOFF_SECONDS = 4
+# They share one core. With many more at once, each would take as long as all together, and reach its timeouts.
+_MAX_HANDSHAKES = 128
 _IDLE_SECONDS = 3  # Paramiko would wake ten times a second for each node, for as long as the run lasts
 
 # Without a handler, Paramiko's own thread prints a traceback for each failed handshake.
@@ -74,6 +77,7 @@ class Handshaker:
         self._timeout = timeout
         self._host_keys = HostKeys(pins)
         self._credentials = Credentials(access)
+        self._handshakes = threading.Semaphore(_MAX_HANDSHAKES)
 
     def timeout(self, route: Route) -> int:
         return self._access.timeout or max(self._timeout, route.timeout)
@@ -126,9 +130,10 @@ class Handshaker:
             authenticator = Authenticator(route, fallback_keys, password, self._credentials)
             _log.info("%s: connecting to %s port %s as %s%s", name, route.host, route.port, route.user, via)
             stream = dial()
-            started = time.monotonic()
             try:
-                transport = self._open(route, stream, verifier, authenticator)
+                with self._handshakes:  # after the dial, so that nodes that are down delay no others
+                    started = time.monotonic()
+                    transport = self._open(route, stream, verifier, authenticator)
                 _log.info("%s: logged in by %s to %s", name, authenticator.method, transport.remote_version)
                 return Connection(
                     transport, stream, user=route.user, method=authenticator.method, host_key=verifier.key, name=name
