@@ -21,6 +21,11 @@ _COMMANDS = {
     "status": ["status", "--timeout", "3600"],
     "run": ["run", "--timeout", "3600", "--", "true"],
 }
+_ROWS = {
+    "cpu_ms_per_host": ("CPU per host", "ms", _MOST_GROWTH),
+    "sent_kb_per_host": ("Sent to each host", "kB", None),
+    "received_kb_per_host": ("Received from each host", "kB", None),
+}
 # One process serves all nodes, so they answer far more slowly than real ones.
 _TIMEOUTS = {"ssh_connect_timeout": 3600, "ssh_silence_timeout": 3600}
 
@@ -69,10 +74,9 @@ def turn(count: int, program: Sequence[str | Path] = (process.GPUFAB,)) -> dict[
 def measure(runs: int) -> Iterator[Figure]:
     few, many = in_turns({f"{count} hosts": functools.partial(turn, count) for count in (_FEW, _MANY)}, runs).values()
     for name in _COMMANDS:
-        ours, theirs = (Cost(*zip(*(costs[name] for costs in side), strict=True)) for side in (many, few))
-        work, against = f"{_MANY:,} hosts, {name}", f"{_FEW} hosts"
-        yield Figure(f"CPU per host, {work}", against, ours[0], theirs[0], _MOST_GROWTH, "ms")
-        yield Figure(f"Memory, {work}", "the limit", ours[1], [_MOST_MEGABYTES], 1, "MB")
-        if ours[2][0]:
-            yield Figure(f"Sent to each host, {work}", against, ours[2], theirs[2], unit="kB")
-            yield Figure(f"Received from each host, {work}", against, ours[3], theirs[3], unit="kB")
+        for field, (title, unit, most) in _ROWS.items():
+            ours, theirs = ([getattr(costs[name], field) for costs in side] for side in (many, few))
+            if all(theirs):  # `run` starts no agent, so nothing counts its bytes
+                yield Figure(f"{title}, {_MANY:,} hosts, {name}", f"{_FEW} hosts", ours, theirs, most, unit)
+        peaks = [costs[name].megabytes for costs in many]
+        yield Figure(f"Memory, {_MANY:,} hosts, {name}", "the limit", peaks, [_MOST_MEGABYTES], 1, "MB")

@@ -39,7 +39,7 @@ Json = dict[str, Any]
 _GPUS = 8
 _KEY_BYTES = {"ssh-ed25519": 32, "ecdsa-sha2-nistp256": 65, "ssh-rsa": 385}
 _GUARDED_PATH = "/etc/ssh/sshd_config.d/00-gpufab.conf"  # a change to it needs a second login
-_IDLE_SECONDS = 30  # Paramiko would wake ten times a second for each connection
+_IDLE_SECONDS = 3000  # Paramiko would wake ten times a second for each connection
 _common_values: dict[str, Any] = {}  # by digest, decoded once for all nodes
 
 
