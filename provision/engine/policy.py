@@ -76,7 +76,7 @@ def files_of(policy: Policy) -> Callable[[str], dict[str, tuple[str, str]]]:
     """A function from a node's name to its files. The stamp is last, so that it never announces a missing policy."""
     # Encoding is slow, so the text that all nodes share is encoded once.
     before, _, after = record_text({**policy.raw(), "node": ""}).partition(f'{_NODE_KEY}""')
-    after = common("policy", after)
+    after = common("policy_record", after)
     ids = {node.name: node.id for node in policy.nodes}
 
     def files(name: str) -> dict[str, tuple[str, str]]:
