@@ -84,6 +84,8 @@ class Report:
                 self._live = None
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, Result) and event.status == "ok" and not self._as_json:
+            return  # most events are these, and every node's thread would queue for the lock
         with self._lock:
             if isinstance(event, Result) and not self._diff:
                 event = dataclasses.replace(event, diff="")
@@ -97,7 +99,7 @@ class Report:
                 self._say(f"{click.style('warning:', fg='yellow')} {output.plain(event.message)}", err=True)
             elif isinstance(event, Progress):
                 self._progress(event)
-            elif isinstance(event, Result) and event.status != "ok":
+            elif isinstance(event, Result):
                 self._result(event)
 
     def _say(self, text: str, err: bool = False) -> None:
