@@ -15,7 +15,7 @@ LAB_PYTEST := $(PYTEST) -p no:cacheprovider -p tests.selection $(PYTEST_FLAGS)
 BY_TARGET := --no-print-directory --output-sync=target
 
 .PHONY: test test-main test-lab test-lab-1 test-lab-2 test-all test-parts test-lowest test-gpu
-.PHONY: lint unit unit-controller unit-agent-3.8 simulation demo bench
+.PHONY: lint unit unit-controller unit-agent unit-agent-3.8 simulation demo bench
 
 # The lab run comes first, so that the rest runs while it fills the lab's cache.
 test: .venv/ready
@@ -59,10 +59,14 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 unit: .venv/ready
-	$(MAKE) --jobs=2 unit-controller unit-agent-3.8 simulation
+	$(MAKE) --jobs=2 unit-controller unit-agent unit-agent-3.8 simulation
 
 unit-controller: .venv/ready
-	$(PYTEST) -q tests/unit tests/node
+	$(PYTEST) -q tests/unit
+
+# `make test` leaves this out, since its lab hosts run the agent under a newer Python than 3.8.
+unit-agent: .venv/ready
+	$(PYTEST) -q -p no:cacheprovider tests/node
 
 unit-agent-3.8: .venv-3.8/ready
 	.venv-3.8/bin/python -m pytest -q -p no:cacheprovider tests/node
