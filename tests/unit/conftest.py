@@ -1,4 +1,5 @@
 import dataclasses
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,14 @@ def forget_secrets():
     """They are process-wide, and would be masked in later tests' output."""
     yield
     SECRETS.__init__()
+
+
+@pytest.fixture(autouse=True)
+def restore_switch_interval():
+    """A command with a large inventory raises it, which would slow the threads of later tests."""
+    interval = sys.getswitchinterval()
+    yield
+    sys.setswitchinterval(interval)
 
 
 @pytest.fixture
