@@ -27,14 +27,27 @@ LANES = {
 # Beside the promises, it runs every test that is not marked `heavy`, except in these files.
 PROMISES_ONLY = (
     "lab/test_tutorial.py",  # `make test` has just run it
+    "lab/test_two_labs.py",
     "lab/blank/test_access.py",
+    "lab/blank/test_bundle.py",
+    "lab/blank/test_existing.py",
+    "lab/blank/test_found_hosts.py",
+    "lab/blank/test_jump.py",
+    "lab/blank/test_own_roles.py",
+    "lab/blank/test_sources.py",
     "lab/chain/test_data.py",
+    "lab/chain/test_dependencies.py",
     "lab/chain/test_launch.py",
+    "lab/chain/test_outputs.py",
     "lab/chain/test_power_cuts.py",
     "lab/chain/test_workspace.py",
     "lab/jobs/test_caps.py",
+    "lab/jobs/test_detached.py",
     "lab/jobs/test_gpu_faults.py",
     "lab/jobs/test_sharing.py",
+    "lab/team/test_many_runs.py",
+    "lab/team/test_rights.py",
+    "lab/team/test_usage.py",
 )
 
 # `make test-all-NAME` runs every test of one part. Each part has to fit in an hour, with an empty cache.
