@@ -32,11 +32,13 @@ def needed_patch(node: Mapping[str, Any], cause: str) -> dict[str, Any]:
 
 def synchronize() -> None:
     """The timer's step. `upgrade` and `reboot` set their own cordons."""
+    if not os.path.exists(paths.KUBELET_LOGIN):
+        return
     drain = claims.drain()
     cause = current.why_out_of_service({} if drain.get("reason") == DRAIN_REASON else drain)
-    if not (os.path.exists(paths.KUBELET_LOGIN) and (cause or files.read(_MAY_BE_CORDONED))):
-        return
     if not files.read(_MAY_BE_CORDONED):
+        if not cause:
+            return
         files.write(_MAY_BE_CORDONED, {"cause": cause})
     user = _as_kubelet("auth", "whoami", "--output=jsonpath={.status.userInfo.username}")
     name = user.rpartition(":")[2]

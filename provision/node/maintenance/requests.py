@@ -64,8 +64,7 @@ class Requests(Maintenance):
         if progress:
             disk.write_record(paths.MAINTENANCE_RECORD, progress)
         elif os.path.exists(paths.MAINTENANCE_RECORD):
-            disk.remove(paths.MAINTENANCE_RECORD)
-            disk.sync_parent_directory(paths.MAINTENANCE_RECORD)
+            THIS_NODE.remove_durably(paths.MAINTENANCE_RECORD)
 
     def drain(self, node: str, by: str) -> None:
         with THIS_NODE.lock("drain-orders"):  # as `gpufab drain` does
