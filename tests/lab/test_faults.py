@@ -23,7 +23,10 @@ TRIALS = 52
 PHASES = RoleLoader(Path(os.devnull)).phases()
 KINDS = [name for name, kind in vars(role).items() if role.Resource in getattr(kind, "__mro__", ())[1:]]
 # What the default roles do not use on Debian. blank/test_site.py and test_driver.py interrupt some of it.
-OPT_IN_PHASES = ("install_driver", "load_driver", "attach", "populate", "lead", "join", "equip")
+OPT_IN_PHASES = (
+    *("install_driver", "load_driver", "attach", "populate", "lead", "join", "equip"),
+    *("install_slurm", "lead_slurm", "join_slurm"),
+)
 OPT_IN_KINDS = (
     *("Dropped", "Export", "FirewallPeers", "Group", "Mount", "Sysctl", "TimeSync", "User", "UserAccess", "UserGroups"),
     *("Reboot", "DistributionMirror", "DnfRepository"),
@@ -195,10 +198,8 @@ def test_from_blank_hosts(lab, tmp_path):
         # Both draw the same trials, in terms of their own node's name, and each runs half of them.
         trials = [choose(points, random.Random(SEED)) for points in passed]
         assert len(trials[0]) >= TRIALS
-        assert {point[0] for point, _, _ in trials[0]} == {*KINDS, "GpuCheck", "confirm"} - {
-            "RefilledImage",
-            *OPT_IN_KINDS,
-        }
+        untried = {*KINDS, "GpuCheck", "confirm"} - {point[0] for point, _, _ in trials[0]}
+        assert untried == {"RefilledImage", *OPT_IN_KINDS}
         halves = [trials[0][: TRIALS // 2], trials[1][TRIALS // 2 :]]
         failures = [line for found in pool.map(Trials.failures, workers, halves) for line in found]
     assert not failures, "\n\n".join(failures)
