@@ -100,7 +100,7 @@ _ARGUMENTS: dict[str, Completer] = {  # of each verb's first argument
 }
 
 
-def add_completers(command: click.Command, verb: str = "") -> None:
+def add_completers(command: click.Command, verb: str) -> None:
     """Give this command, and all its subcommands, the completion of their nodes and jobs."""
     arguments = [param for param in command.params if isinstance(param, click.Argument)]
     if verb in _ARGUMENTS:
@@ -110,4 +110,4 @@ def add_completers(command: click.Command, verb: str = "") -> None:
             param._custom_shell_complete = _patterns
     if isinstance(command, click.Group):
         for name, subcommand in command.commands.items():
-            add_completers(subcommand, f"{verb} {name}".lstrip())
+            add_completers(subcommand, f"{verb} {name}")

@@ -37,10 +37,14 @@ class Call(NamedTuple):
     words: list[str]  # as they would follow `gpufab`
 
 
+def _own_options_with_values(command: click.Command) -> set[str]:
+    own = [param for param in command.params if isinstance(param, click.Option) and not (param.is_flag or param.count)]
+    return {flag for option in own for flag in option.opts}
+
+
 def _options_with_values(command: click.Command) -> set[str]:
     nested = command.commands.values() if isinstance(command, click.Group) else ()
-    own = [param for param in command.params if isinstance(param, click.Option) and not (param.is_flag or param.count)]
-    return {flag for option in own for flag in option.opts}.union(*map(_options_with_values, nested))
+    return _own_options_with_values(command).union(*map(_options_with_values, nested))
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[Call], list[str]]:
@@ -54,7 +58,7 @@ def split(words: Sequence[str]) -> tuple[list[str], list[Call], list[str]]:
     leading = []  # gpufab's own flags, which Fabric does not know, before the first verb
     while rest and _LEADING_FLAG.fullmatch(rest[0].partition("=")[0]):
         leading.append(rest.pop(0))
-        if leading[-1] in _options_with_values(gpufab) and rest:
+        if leading[-1] in _own_options_with_values(gpufab) and rest:
             leading.append(rest.pop(0))
     while rest:
         word = rest.pop(0)
@@ -116,7 +120,11 @@ def _invocation(config: Any, identities: Iterable[str]) -> Invocation:
     return Invocation("fab", inventory_paths=inventories, access=access)
 
 
-def _task(name: str, command: click.Command) -> Task[Any]:
+def _may_show_help() -> bool:
+    return not _CALLS or bool(program.args["list"].value or program.args["help"].value)
+
+
+def _task(name: str) -> Task[Any]:
     def body(context: Any) -> None:
         words = _CALLS.pop(0).words if _CALLS and _CALLS[0].verb == name else [name]
         try:
@@ -128,9 +136,10 @@ def _task(name: str, command: click.Command) -> Task[Any]:
         if code:
             raise Exit(code=code)
 
-    summary = command.get_short_help_str(100)
     body.__name__ = name
-    body.__doc__ = f"{summary}\n\nFor its flags, see `fab {name} --help`."
+    if _may_show_help():  # which needs every verb to be imported
+        summary = gpufab.commands[name].get_short_help_str(100)
+        body.__doc__ = f"{summary}\n\nFor its flags, see `fab {name} --help`."
     return Task(body, name=name, auto_shortflags=False)
 
 
@@ -160,4 +169,4 @@ def _extract_verb_arguments() -> tuple[list[Call], list[str]]:
 
 
 _CALLS, _IDENTITIES = _extract_verb_arguments()
-namespace = Collection(*(_task(name, command) for name, command in gpufab.commands.items()))
+namespace = Collection(*map(_task, gpufab.commands))

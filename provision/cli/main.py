@@ -11,78 +11,14 @@ from collections.abc import Sequence
 import click
 
 from provision.cli import output, verbose
-from provision.cli.bootstrap import bootstrap
-from provision.cli.bundle import bundle
-from provision.cli.burn_in import burn_in
-from provision.cli.cache import cache
 from provision.cli.common import Invocation, inventory_option, json_option
-from provision.cli.completion import add_completers, completion
-from provision.cli.doctor import doctor
-from provision.cli.drain import drain
-from provision.cli.explain import explain
-from provision.cli.image import image
-from provision.cli.inventory import init, inventory
-from provision.cli.jobs import jobs, logs, stop
-from provision.cli.kubeconfig import kubeconfig
-from provision.cli.lab import lab
-from provision.cli.maintenance import reboot, upgrade
-from provision.cli.membership import remove, reset, trust
-from provision.cli.notify import notify
-from provision.cli.release import release
-from provision.cli.render import render
-from provision.cli.run import run_everywhere
-from provision.cli.scaling import scaling
-from provision.cli.shell import shell
-from provision.cli.ssh_config import ssh_config
-from provision.cli.status import status
-from provision.cli.train import resume, train
-from provision.cli.upload import upload
-from provision.cli.usage import usage
-from provision.cli.wait import wait
+from provision.cli.verbs import Verbs
 from provision.shared.errors import GpufabError, InputError, Terminated
 
 _OPEN_FILES = 10_240  # the most that macOS grants
 
 
-@click.group(
-    commands=[
-        init,
-        inventory,
-        bootstrap,
-        upload,
-        train,
-        jobs,
-        logs,
-        stop,
-        wait,
-        resume,
-        doctor,
-        explain,
-        status,
-        usage,
-        scaling,
-        burn_in,
-        render,
-        kubeconfig,
-        shell,
-        ssh_config,
-        run_everywhere,
-        image,
-        cache,
-        bundle,
-        drain,
-        upgrade,
-        reboot,
-        release,
-        notify,
-        trust,
-        remove,
-        reset,
-        lab,
-        completion,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @inventory_option
 @json_option
 @click.version_option(package_name="gpufab")
@@ -91,7 +27,7 @@ def gpufab() -> None:
 
 
 verbose.add_option(gpufab)
-add_completers(gpufab)
+gpufab.commands = Verbs()
 
 
 def _allow_many_connections() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import functools
 import sys
-import traceback
 import types
 from typing import Any, TypedDict
 
@@ -43,6 +42,8 @@ def load(path: str, text: str, is_built_in: bool = False) -> types.ModuleType:
 
 def as_failure(error: Exception) -> GpufabError | None:
     """An error that names the file and line if a role's code raised `error`, and otherwise None."""
+    import traceback
+
     locations = [
         f"{frame.f_code.co_filename}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)

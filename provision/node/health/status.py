@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import heapq
-import json
 import os
 import shutil
 import time
@@ -19,7 +18,7 @@ from provision.node.link import Link
 from provision.node.slurm import membership as slurm
 from provision.node.system import docker, gpus
 from provision.node.system.probes import Probe, space
-from provision.shared import disk, paths, process
+from provision.shared import paths, process
 from provision.shared.errors import GpufabError
 from provision.shared.protocol.events import StatusReport
 
@@ -45,7 +44,10 @@ def report(
         "caches": Probe(lambda: {"bytes": gauge.read()}),
         "health": Probe(HealthReader(timeout).read),
     }
-    disks = {path: Probe(functools.partial(space, path)) for path in ("/", paths.STATE, docker_root(), *directories)}
+    disks = {
+        path: Probe(functools.partial(space, path))
+        for path in ("/", paths.STATE, docker.data_directory(), *directories)
+    }
     all_probes = [*probes.values(), *disks.values()]
     limit = timeout + 0.5  # so that a program that has hung is killed first
 
@@ -84,13 +86,6 @@ def report(
             send()
         if not every or link.has_input(every):
             return
-
-
-def docker_root() -> str:
-    """Docker's data directory, read from its settings because the daemon may hang."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(disk.read(paths.DOCKER_SETTINGS) or "")["data-root"])
-    return "/var/lib/docker"
 
 
 def parse_gpus(text: str) -> list[dict[str, Any]]:

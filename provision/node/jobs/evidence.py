@@ -9,9 +9,8 @@ import re
 import time
 from typing import Sequence
 
-from provision.node.health.status import docker_root
 from provision.node.jobs import logs, stacks
-from provision.node.system import gpus
+from provision.node.system import docker, gpus
 from provision.node.system.probes import Probe, space
 from provision.shared import paths, process
 from provision.shared.protocol.jobs import Evidence, LogExcerpt
@@ -26,7 +25,7 @@ def gather(job: str, attempt: int, since: float, until: float, size: int, job_di
     """`size` limits the bytes taken from each log. Kernel messages are read from `since` to `until`."""
     kernel = Probe(lambda: {"lines": _kernel_lines(since, until)}).ask()
     gpu_probe = Probe(gpus.survey).ask()
-    directories = (*job_directories, paths.job(job), docker_root())
+    directories = (*job_directories, paths.job(job), docker.data_directory())
     disks = {path: Probe(functools.partial(space, path)).ask() for path in directories}
     excerpts: list[LogExcerpt] = []
     for path in sorted(glob.glob(f"{paths.job(job)}/logs/{attempt}/*.log")):

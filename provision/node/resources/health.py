@@ -9,10 +9,9 @@ from typing import Sequence
 
 from provision.node.health import baseline, files, sensors
 from provision.node.health.baseline import Baseline
-from provision.node.health.status import docker_root
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
-from provision.node.system import boot, rdma_ports, storage
+from provision.node.system import boot, docker, rdma_ports, storage
 from provision.shared import paths
 from provision.shared.errors import GpufabError
 from provision.shared.text import counted, list_some
@@ -69,7 +68,7 @@ class ExpectedHardware(Resource):
     def _directories(self, machine: Machine) -> list[str]:
         state = machine.state
         directories = {"/", *(state.get("mounts", name)["place"] for name in state.keys("mounts"))}
-        for path in (paths.STATE, docker_root(), self.project_directory):
+        for path in (paths.STATE, docker.data_directory(), self.project_directory):
             resolved = path
             with contextlib.suppress(GpufabError):  # a mount that is down is another role's to report
                 resolved = storage.resolve(path, state).path

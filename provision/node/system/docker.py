@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import json
 import re
@@ -18,6 +19,13 @@ from provision.shared.errors import GpufabError, Unknown
 
 LONG_LIVED_ROLES = ("service", "workspace")
 RELAY_NAMESPACE = "gpufab-relay"  # part of the temporary name of an image that is pulled through a relay chain
+
+
+def data_directory() -> str:
+    """It is read from Docker's settings, because the daemon may hang."""
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(disk.read(paths.DOCKER_SETTINGS) or "")["data-root"])
+    return "/var/lib/docker"
 
 
 def request(method: str, path: str, timeout: float = 120) -> Any:

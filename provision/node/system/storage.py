@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import re
 import struct
-from typing import Iterable, NamedTuple
+from typing import Iterable, Mapping, NamedTuple
 
 from provision.node.state import State
 from provision.shared import disk, process
@@ -43,10 +44,15 @@ def escaped(field: str) -> str:
     return re.sub(r"[ \t\n\\]", lambda match: f"\\{ord(match[0]):03o}", field)
 
 
-def table() -> dict[str, Mounted]:
+def table() -> Mapping[str, Mounted]:
     """The topmost mount at each mount point. This reads only /proc, so it cannot hang."""
+    return _parse_table(disk.read("/proc/self/mountinfo") or "")
+
+
+@functools.lru_cache(maxsize=1)  # every file of a run needs it, and a node with many containers has a long one
+def _parse_table(text: str) -> Mapping[str, Mounted]:
     mounts = {}
-    for line in (disk.read("/proc/self/mountinfo") or "").split("\n")[:-1]:
+    for line in text.split("\n")[:-1]:
         head, _, tail = line.partition(" - ")
         _, _, _, root, mount_point, flags, *_ = head.split(" ")
         kind, source, *_ = tail.split(" ")
