@@ -44,6 +44,7 @@ class Pod:
             "PATH": f"{root}/bin:{Path(sys.executable).parent}:/usr/bin:/bin",
             "HOME": str(root),
             "GPUFAB_ADDRESS": "127.0.0.1",
+            "GPUFAB_NODE": "node1",
             **{variable["name"]: self._expanded(variable["value"]) for variable in main["env"] if "value" in variable},
             **env,
         }

@@ -90,6 +90,27 @@ def test_a_variable_of_the_job_wins_over_the_launchers(start):
     assert pod.wait() == (0, "[rank 0] 9\n")
 
 
+@pytest.mark.parametrize(("first", "code"), [("node1", 0), ("node2", 127)])
+def test_a_pod_starts_only_on_the_node_whose_disk_has_its_outputs(start, first, code):
+    (pod,) = start("print('trained')", "--launcher", "env")
+    assert pod.wait()[0] == 0
+    (pod.root / "gpufab/nodes").mkdir()
+    (pod.root / "gpufab/nodes/0").write_text(first)
+    found, log = pod.start().wait()
+    assert (found, "trained" in log, "on the disk of node2" in log) == (code, not code, bool(code))
+
+
+def test_a_ray_without_authentication_is_refused(start, tmp_path_factory):
+    packages = tmp_path_factory.mktemp("packages")
+    (packages / "ray-2.51.1.dist-info").mkdir()
+    (packages / "ray-2.51.1.dist-info/METADATA").write_text("Name: ray\nVersion: 2.51.1\n")
+    (packages / "ray").touch(0o755)
+    setup = f"export PYTHONPATH={packages} PATH=$PATH:{packages}"
+    (pod,) = start("print('trained')", "--launcher", "ray", "--setup", setup)
+    code, log = pod.wait()
+    assert (code, "trained" in log, "this Ray has no authentication" in log) == (127, False, True)
+
+
 def test_the_first_failure_is_reported_and_a_rank_that_ignores_sigterm_is_not_waited_for(start):
     program = """
 import os, signal, sys, time

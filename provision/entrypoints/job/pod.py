@@ -36,6 +36,7 @@ else:
     from launchers.base import CANNOT_RUN, FAILURE_GRACE_SECONDS, Launch, Launcher, Node, Placed
 
 TERMINATION_MESSAGE = Path("/dev/termination-log")
+FIRST_NODES = Path("/gpufab/nodes")
 STOPPED = 128 + signal.SIGTERM
 NOT_FOUND = 127
 _POLL_SECONDS = 0.1
@@ -221,6 +222,17 @@ def check_image(launcher: Launcher) -> None:
             sys.exit(f"gpufab: {error.cause}. {error.fix}")
 
 
+def check_node(kind: str) -> None:
+    """A pod must not go on without the outputs that the one before it left on another node's disk."""
+    recorded = FIRST_NODES / str(pod_peers.find_place(kind).index)
+    if kind == "elasticjob" or not recorded.exists():  # only DLRover's master knows a pod's number
+        return
+    if recorded.read_text() != os.environ["GPUFAB_NODE"]:
+        print(f"gpufab: this pod replaces one whose outputs are on the disk of {recorded.read_text()}.")
+        print("gpufab: start the job again with the same --output, or keep its outputs on a shared volume.")
+        sys.exit(NOT_FOUND)
+
+
 def run(job: argparse.Namespace, launcher: Launcher) -> int:
     place = pod_peers.find_place(job.kind)
     placement = placed(job, launcher, place)
@@ -253,6 +265,7 @@ def main() -> None:
     job = parse(sys.argv[1:])
     launcher = LAUNCHERS[job.launcher]
     clear_earlier_start()
+    check_node(job.kind)
     check_image(launcher)
     with contextlib.suppress(OSError):
         os.makedirs(os.environ["GPUFAB_OUTPUT"], exist_ok=True)

@@ -196,7 +196,10 @@ class JobStatus:
     @property
     def nodes(self) -> list[str]:
         """Those on which it may have written."""
-        return sorted({*self.first_nodes.values(), *(pod.node for pod in self.pods if pod.trains and pod.has_started)})
+        started = [pod for pod in self.pods if pod.trains and pod.has_started]
+        if self.record.get("has_local_output"):  # a pod that has been moved does not run the job
+            started = [pod for pod in started if pod.index not in self.first_nodes]
+        return sorted({*self.first_nodes.values(), *(pod.node for pod in started)})
 
     @property
     def has_terminating_pods(self) -> bool:

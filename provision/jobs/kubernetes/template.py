@@ -25,6 +25,11 @@ def code_names(job: Job) -> list[str]:
     return [f"{job.name}-code-{index:03}" for index in range(math.ceil(len(job.code) / CHUNK_BYTES))]
 
 
+def first_nodes_name(job_name: str) -> str:
+    """The ConfigMap that tells each pod, by its number, which node's disk has its outputs."""
+    return f"{job_name}-nodes"
+
+
 def shares_gpus(options: Options) -> bool:
     """Whether it asks for part of a GPU, as with aliyun.com/gpu-mem."""
     return any("gpu" in name or "/mig-" in name for name in options.resources.keys() - {options.gpu_resource})
@@ -160,6 +165,9 @@ def _volumes(job: Job) -> list[tuple[Object, Object]]:
         pieces = [{"configMap": {"name": name}} for name in code_names(job)]
         volumes.append(volume("gpufab-code", "/gpufab/code", True, projected={"sources": pieces}))
         volumes.append(volume("gpufab-workspace", CODE, emptyDir={}))
+    if job.has_local_output:
+        first_nodes = {"name": first_nodes_name(job.name), "optional": True}
+        volumes.append(volume("gpufab-nodes", "/gpufab/nodes", True, configMap=first_nodes))
     if job.requirements:
         volumes.append(volume("gpufab-env", ENVIRONMENT, emptyDir={}))
     if job.secret_names:

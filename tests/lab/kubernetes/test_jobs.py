@@ -287,6 +287,22 @@ def test_the_dlrover_example_trains_under_dlrovers_real_master(site, operators):
     assert_trained(site.run(*TRAIN, "--job", EXAMPLES / "dlrover.yml", *ON_CPUS, *flags), 4)
 
 
+def test_a_pod_that_is_replaced_on_another_node_does_not_go_on_without_its_outputs(site):
+    flags = ["--backend", "kubernetes", "--np", "1", "--launcher", "env", "--script", site.write("hold.py", HOLD)]
+    flags += ["--output", "local", "--mount", "/shared:/shared:ro"]  # which leaves the outputs on the node's disk
+    job = site.submit(*flags, "--max-restarts", "1")
+    site.await_log(job, "alive", 1)
+    (node,) = site.jobs()[job]["nodes"]
+    kubectl(site, f"cordon {node}")
+    try:
+        kubectl(site, f"delete pods -A -l gpufab/job={job}")
+        site.run("gpufab", "wait", job, code=127)
+    finally:
+        kubectl(site, f"uncordon {node}")
+    assert f"outputs are on the disk of {node}" in site.run("gpufab", "logs", job).out
+    assert f"on the disk of {node}, so the job runs only there" in site.run("gpufab", "train", *flags, "--dry-run").text
+
+
 def test_prune_leaves_only_the_volumes(site):
     site.run("gpufab", "jobs", "prune", "--days", "0", "--force")
     assert wait_until(lambda: not objects(site, "pods,jobs -A -l gpufab/job"), seconds=60)
