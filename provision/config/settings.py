@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from provision.config import schema, shipped, vault
+from provision.config import schema, shipped, vault, yaml_tree
 from provision.config.inventory import Host, Inventory, empty_host
 from provision.config.secrets import SECRETS
 from provision.shared.errors import InputError
@@ -16,7 +16,6 @@ from provision.shared.text import did_you_mean
 T = TypeVar("T")
 
 CORE = Path(__file__).parent  # holds the defaults.yml of the settings that belong to no role
-_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _CONNECTION_NAMES = (
     "ansible_host",
     "ansible_port",
@@ -32,7 +31,7 @@ _IN_JOB_RECORDS = ("train_script", "train_requirements", "train_on_end", "train_
 
 
 def read_yaml(path: Path) -> Any:
-    return yaml.load(path.read_bytes(), _LOADER)
+    return yaml.load(path.read_bytes(), yaml_tree.LOADER)
 
 
 def read_defaults(directory: Path) -> dict[str, Any]:

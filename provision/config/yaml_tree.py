@@ -16,6 +16,7 @@ from provision.config import limits
 from provision.config.source import Encrypted, Place, Unsupported, Verbatim
 from provision.shared.errors import InputError
 
+LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 _STANDARD_TAG_PREFIX = "tag:yaml.org,2002:"
 _QUOTE_FIX = "Put the value in quotes if it is plain text."
 _TOO_DEEP = f"values are nested more than {limits.NESTING} deep", "Flatten them."
@@ -49,7 +50,7 @@ class Table:
 
 
 def parse(text: str, label: str) -> Node:
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
+    loader = LOADER(text)
     try:
         return _Builder(loader, label).read_document()
     except yaml.MarkedYAMLError as error:

@@ -1,10 +1,11 @@
-"""Choosing the failure that came first among a log's matches, and describing it."""
+"""Describing a log's first failure, and its other problems, as findings."""
 
 import dataclasses
 import signal
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
+from provision.diagnose.explain.failures import LAST_LINES, VICTIM_ROLES, Failures, may_be_same_process, with_role
 from provision.diagnose.explain.labels import LogSource
 from provision.diagnose.explain.matches import ERROR_LINE, EXCEPTION, EXIT, Match
 from provision.diagnose.explain.patterns import fill
@@ -12,11 +13,7 @@ from provision.diagnose.explain.scan import Scan
 from provision.diagnose.findings import Finding
 from provision.shared.text import inflect, list_some
 
-_BUFFERED_LINES = 200  # a program that dies flushes its output after its traceback
-_LAST_LINES = 5
 _MAX_WARNINGS = 3
-_WRAPPER_LINES = 4  # from torch's NCCL error to the line after its `Last error:`
-_VICTIM_ROLES = ("waiting", "victim")  # roles in which another rank is at fault
 
 _Severity = Literal["error", "warning"]
 
@@ -30,80 +27,13 @@ class FailureAnalysis:
     def __init__(self, scan: Scan, addresses: Mapping[str, str] | None = None, is_in_order: bool = False) -> None:
         self._scan = scan
         self._addresses = addresses or {}
-        self._is_in_order = is_in_order
-        current = [match for match in scan.matches if not match.is_recovered]
-        self._unrecovered = [match for match in current if match.signature.role not in ("context", "hint", "reason")]
-        self._has_unknown_reason = bool(_with_role(current, "reason"))
-        self._exits = [match for match in self._unrecovered if match.code and match.signature.role != "stopped"]
-        self._victims = _with_role(self._unrecovered, *_VICTIM_ROLES)
-        self.first = self._first_failure()
-
-    def _first_failure(self) -> Match | None:
-        for candidates in self._tiers():
-            if candidates:
-                return min(candidates, key=lambda match: match.line_number)
-        return None
-
-    def _tiers(self) -> Iterator[list[Match]]:
-        """The candidates for the failure, from the strongest kind of evidence to the weakest."""
-        errors = [match for match in self._unrecovered if not match.is_warning]
-        # A known cause, or an exception.
-        yield [match for match in _with_role(errors, "cause") if not self._is_consequence(match)]
-        if not self._is_in_order:
-            yield [match for match in self._scan.matches if self._is_hidden_by_flush(match)]
-        # An error line of a process that then exited, and else such an exit with an unusual code.
-        exits = [match for match in self._exits if not self._is_explained_exit(match)]
-        error_lines = [match for match in errors if match.signature is ERROR_LINE]
-        yield [line for line in error_lines if any(_may_be_same_process(line.origin, end.origin) for end in exits)]
-        yield [match for match in exits if match.code != 1]
-        # A warning with a known cause counts only if something did fail.
-        if any(match.signature.role != "line" for match in errors):
-            yield [match for match in _with_role(self._unrecovered, "cause") if match.is_warning]
-        yield exits
-        # The effects of a failure that this log does not show.
-        yield _with_role(self._victims, "waiting")
-        yield _with_role(errors, "victim", "stopped")
-        # An error line counts if it is at the end of the log, or if there is another sign of failure.
-        if len(error_lines) < len(errors):
-            yield error_lines
-        else:
-            yield [line for line in error_lines if self._scan.line_number - line.line_number < _LAST_LINES]
-        yield _with_role(errors, "echo", "exit")
-
-    def _is_consequence(self, match: Match) -> bool:
-        """A rank's exception or exit is not the cause if the rank had already lost a peer or timed out.
-
-        Nor is a wrapper, if the reason that it gives is a lost peer.
-        """
-        if match.signature.is_wrapper:
-            return not self._has_unknown_reason and any(
-                victim.origin == match.origin and 0 < victim.line_number - match.line_number <= _WRAPPER_LINES
-                for victim in self._victims
-            )
-        rank = match.origin.rank
-        if rank is None or not (match.signature is EXCEPTION or match.code):
-            return False
-        return any(
-            victim.origin.rank == rank and victim.line_number < match.line_number and not victim.is_warning
-            for victim in self._victims
-        )
-
-    def _is_hidden_by_flush(self, match: Match) -> bool:
-        """Whether a fatal exception only seems recovered from, because buffered progress lines came after it."""
-        if not match.is_raised or match.is_obsolete or match.latest_step - match.line_number >= _BUFFERED_LINES:
-            return False
-        has_died = any(end.code == 1 and _may_be_same_process(match.origin, end.origin) for end in self._exits)
-        return has_died and match.signature.role == "cause" and not self._is_consequence(match)
-
-    def _is_explained_exit(self, end: Match) -> bool:
-        """An uncaught exception gives code 1, and one in a C++ thread gives an abort (134)."""
-        reasons = [match for match in _with_role(self._unrecovered, *_VICTIM_ROLES, "stopped") if not match.code]
-        return end.code in (1, 134) and any(_may_be_same_process(match.origin, end.origin) for match in reasons)
+        self._failures = Failures(scan, is_in_order)
+        self.first = self._failures.first()
 
     @property
     def is_indirect(self) -> bool:
         """Whether the cause, if there is one, is in some other log."""
-        return not self.first or self.first.signature.role in (*_VICTIM_ROLES, "stopped", "echo")
+        return not self.first or self.first.signature.role in (*VICTIM_ROLES, "stopped", "echo")
 
     def findings(self) -> list[Finding]:
         """The failure, followed by a few other problems as warnings."""
@@ -124,12 +54,12 @@ class FailureAnalysis:
         """A log is never called clean while it has an error or a warning that was not understood."""
         lines = [*(match for match in self._scan.matches if match.signature is ERROR_LINE), *self._scan.suspects()]
         retry = self._scan.retry
-        if retry and self._scan.line_number - retry.line_number < _LAST_LINES:  # it may never have got through
+        if retry and self._scan.line_number - retry.line_number < LAST_LINES:  # it may never have got through
             lines.append(retry)
         if not lines:
             return []
         lines.sort(key=lambda line: (not line.is_recovered, not line.is_warning, line.line_number))
-        shown = sorted(lines[-_LAST_LINES:], key=lambda line: line.line_number)
+        shown = sorted(lines[-LAST_LINES:], key=lambda line: line.line_number)
         evidence = list(dict.fromkeys(text for line in shown for text in line.evidence))
         return [self._warning_finding(dataclasses.replace(lines[-1], evidence=evidence))]
 
@@ -199,11 +129,11 @@ class FailureAnalysis:
         rank = match.origin.rank
         exits = [
             end
-            for end in self._exits
-            if _may_be_same_process(match.origin, end.origin) and node in ("", self._node(end))
+            for end in self._failures.exits
+            if may_be_same_process(match.origin, end.origin) and node in ("", self._node(end))
         ]
         exit_nodes = _known(map(self._node, exits))
-        if len(exit_nodes) <= 1 and not self._victims:
+        if len(exit_nodes) <= 1 and not self._failures.victims:
             if rank is None:
                 rank = next((end.origin.rank for end in exits if end.origin.rank is not None), None)
             if not node and exit_nodes:
@@ -214,7 +144,7 @@ class FailureAnalysis:
 
     def _failure_finding(self, first: Match) -> Finding:
         match = self._most_specific(first)
-        if match.signature.role in _VICTIM_ROLES:
+        if match.signature.role in VICTIM_ROLES:
             return self._missing_rank_finding(match)
         origin = self._locate(match)
         if not match.signature.cause:
@@ -223,7 +153,9 @@ class FailureAnalysis:
             return self._finding(match, [origin.node], severity="warning")
         if host := match.values.get("host"):
             return self._finding(match, [self._addresses.get(host, host)])
-        similar = [other for other in self._unrecovered if other.signature is first.signature and not other.is_warning]
+        similar = [
+            other for other in self._failures.unrecovered if other.signature is first.signature and not other.is_warning
+        ]
         nodes = [origin.node]
         if match.signature is first.signature:
             nodes += map(self._node, similar)
@@ -277,23 +209,23 @@ class FailureAnalysis:
         node = self._node(report)
         lines = [
             line
-            for line in (*_with_role(self._unrecovered, "line"), *self._scan.suspects())
+            for line in (*with_role(self._failures.unrecovered, "line"), *self._scan.suspects())
             if line.line_number < report.line_number
             and not line.is_recovered
-            and _may_be_same_process(line.origin, report.origin)
+            and may_be_same_process(line.origin, report.origin)
             and (not node or self._node(line) in ("", node))
         ]
         return max(lines, key=lambda line: (not line.is_warning, line.line_number), default=None)
 
     def _missing_rank_finding(self, match: Match) -> Finding:
         """Name the ranks that the others waited for, and not the ranks that reported the error."""
-        explicit = next((victim for victim in self._victims if victim.values.get("late")), None)
+        explicit = next((victim for victim in self._failures.victims if victim.values.get("late")), None)
         if explicit:
             ranks = sorted({int(word) for word in explicit.values["late"].split(",")})
             nodes = [self._scan.nodes.get(rank, "") for rank in ranks]
             match = dataclasses.replace(match, evidence=match.evidence + explicit.evidence)
             return self._finding(match, nodes, suffix=f". The others waited for {_describe_ranks(ranks, nodes)}")
-        ranks, nodes = self._silent_ranks(*_VICTIM_ROLES)
+        ranks, nodes = self._silent_ranks(*VICTIM_ROLES)
         if not (ranks or nodes) and match.signature.role == "waiting":  # a late rank ends by losing the others
             ranks, nodes = self._silent_ranks("waiting")
         peer = match.values.get("peer", "")
@@ -307,7 +239,7 @@ class FailureAnalysis:
     def _silent_ranks(self, *roles: str) -> tuple[list[int], list[str]]:
         """The ranks that reported no error with these roles, and their nodes. Empty if too many did not."""
         scan = self._scan
-        reports = _with_role(self._victims, *roles)
+        reports = with_role(self._failures.victims, *roles)
         reporting_nodes = set(map(self._node, reports))
         reporting_ranks = {match.origin.rank for match in reports if match.origin.rank is not None}
         if not reporting_ranks:
@@ -365,18 +297,9 @@ def _weakness(match: Match) -> int:
     return 1 if match.signature.role == "reason" else 0
 
 
-def _with_role(matches: Iterable[Match], *roles: str) -> list[Match]:
-    return [match for match in matches if match.signature.role in roles]
-
-
 def _known(nodes: Iterable[str]) -> list[str]:
     """The nodes without duplicates, and without the "" that stands for an unknown one."""
     return [node for node in dict.fromkeys(nodes) if node]
-
-
-def _may_be_same_process(first: LogSource, second: LogSource) -> bool:
-    pairs = ((first.rank, second.rank), (first.task, second.task))
-    return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
 
 def _describe_origin(origin: LogSource) -> str:

@@ -35,8 +35,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from provision.config.settings import read_yaml
 from provision.diagnose.explain.patterns import Pattern
 
 
@@ -92,7 +91,7 @@ def built_in() -> Catalog:
 
 
 def _read_topic(path: Path) -> Iterator[Signature]:
-    entries: dict[str, dict[str, Any]] = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    entries: dict[str, dict[str, Any]] = read_yaml(path)
     for kind, entry in entries.items():
         patterns = tuple(map(Pattern.parse, entry.pop("match")))
         yield Signature(kind, patterns=patterns, **entry)
