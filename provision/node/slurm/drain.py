@@ -2,38 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from typing import NamedTuple
-
 from provision.node.health import current
 from provision.node.jobs import claims
-from provision.node.slurm import membership
-from provision.shared import process
+from provision.node.slurm import membership, scontrol
 
 _PREFIX = "gpufab: "
-_SECONDS = 20
-_FIX = "Check `systemctl status slurmctld` on the control node, and `systemctl status munge` on both."
-
-
-class NodeState(NamedTuple):
-    flags: frozenset[str]  # such as IDLE and DRAIN
-    reason: str
-    has_registered: bool
-
-
-def state(name: str) -> NodeState:
-    text = process.run(["scontrol", "show", "node", name], _SECONDS).check("asking Slurm about the node", _FIX)
-    flags = "".join(re.findall(r"(?m)^\s*State=(\S+)", text)).split("+")
-    reason = "".join(re.findall(r"(?m)^\s*Reason=(.*?)(?: \[\S+@\S+\])?$", text))
-    return NodeState(frozenset(flags), reason, "SlurmdStartTime=None" not in text)
-
-
-def update(name: str, *changes: str) -> None:
-    process.run(["scontrol", "update", f"NodeName={name}", *changes], _SECONDS).check("scontrol update", _FIX)
 
 
 def draining(cause: str) -> list[str]:
-    """The arguments of `update` that drain a node."""
+    """The arguments of `scontrol.update` that drain a node."""
     return ["State=DRAIN", f"Reason={_reason(cause)}"]
 
 
@@ -41,7 +18,7 @@ def _reason(cause: str) -> str:
     return _PREFIX + " ".join(cause.replace('"', "'").split())[:200].strip()
 
 
-def needed_changes(node: NodeState) -> list[str]:
+def needed_changes(node: scontrol.NodeState) -> list[str]:
     cause = current.why_out_of_service(claims.drain())
     is_drained = "DRAIN" in node.flags
     is_own = node.reason.startswith(_PREFIX)
@@ -55,5 +32,5 @@ def needed_changes(node: NodeState) -> list[str]:
 def synchronize() -> None:
     """The timer's step."""
     name = membership.record()["node"]
-    if changes := needed_changes(state(name)):
-        update(name, *changes)
+    if changes := needed_changes(scontrol.node(name)):
+        scontrol.update(name, *changes)

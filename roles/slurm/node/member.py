@@ -12,7 +12,7 @@ from provision.node.jobs import claims, locks
 from provision.node.kubernetes import membership as kubernetes
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
-from provision.node.slurm import drain, membership
+from provision.node.slurm import drain, membership, scontrol
 from provision.node.system import gpus
 from provision.shared import disk, paths
 from provision.shared.errors import Deferred, GpufabError, Unknown
@@ -49,8 +49,8 @@ class SlurmGpus(Resource):
         if os.path.exists(paths.SLURMD_ENVIRONMENT):  # until slurmd restarts, a new job could get a GPU that has left
             name = membership.record()["node"]
             with contextlib.suppress(GpufabError):  # a slurmctld that does not answer starts no job
-                if "DRAIN" not in drain.state(name).flags:
-                    drain.update(name, *drain.draining("its GPUs are changing"))
+                if "DRAIN" not in scontrol.node(name).flags:
+                    scontrol.update(name, *drain.draining("its GPUs are changing"))
         with locks.lock("claims"):
             self.read(machine)  # a job may have started since
             machine.write(paths.SLURM_GPUS, disk.record_text({"gpus": list(self.gpus)}))
@@ -79,7 +79,7 @@ class SlurmNode(Resource):
     def repair(self, machine: Machine) -> None:
         for _ in range(2):  # a node that returns from a mismatch may have to be drained for its health
             if changes := self._changes(machine):
-                drain.update(self.name, *changes)
+                scontrol.update(self.name, *changes)
 
     def _changes(self, machine: Machine) -> list[str]:
         if machine.drifted:
@@ -89,11 +89,11 @@ class SlurmNode(Resource):
             return ["State=UNDRAIN"]
         return drain.needed_changes(state)
 
-    def _registered_state(self, machine: Machine) -> drain.NodeState:
+    def _registered_state(self, machine: Machine) -> scontrol.NodeState:
         deadline = time.monotonic() + (0 if machine.run_options.check else _REGISTER_SECONDS)
         while True:
-            state = drain.state(self.name)
-            if state.has_registered and state.flags.isdisjoint(_NOT_REGISTERED):
+            state = scontrol.node(self.name)
+            if state.has_registered and set(state.flags).isdisjoint(_NOT_REGISTERED):
                 return state
             if time.monotonic() > deadline or machine.link.disconnected.is_set():
                 raise GpufabError(
