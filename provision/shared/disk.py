@@ -58,6 +58,15 @@ def write(path: str, text: str, mode: int | None = None, new_mode: int = 0o644, 
         remove(temporary)
 
 
+def write_volatile(path: str, text: str, uid: int, gid: int) -> None:
+    """Write a user's private file without waiting for the disk. It is for files that nothing reads after a reboot."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    remove(path)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(text.encode("utf-8", "surrogateescape"))
+        os.fchown(file.fileno(), uid, gid)
+
+
 def set_owner(path: str, uid: int, gid: int, mode: int | None = None) -> None:
     """`path` must be resolved: a symlink that has been swapped in since is refused. -1 leaves an id unchanged."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

@@ -32,8 +32,8 @@ RANK_ENTRYPOINTS = (
 _SSH_ENTRYPOINTS = (
     *RANK_ENTRYPOINTS,
     *("job.sh", "launch.sh", "enter.sh", "horovod_launcher.py", "start_check.py"),
-    *("shell_server.py", "shell_children.py", "shell_streams.py", "shell_sshd.py", "gpufab_breakpoint.py"),
-    *("stack_sampler.py", "stack_reader.py", "gpufab_stacks.py", "stacks_sitecustomize.py"),
+    *("shell_start.py", "shell_server.py", "shell_children.py", "shell_streams.py", "shell_sshd.py"),
+    *("gpufab_breakpoint.py", "stack_sampler.py", "stack_reader.py", "gpufab_stacks.py", "stacks_sitecustomize.py"),
 )
 _SENT_PACKAGES = ("shared", "node", "entrypoints/installer")
 _packing = threading.RLock()
@@ -112,6 +112,13 @@ else:
     sys.stdout.flush()
     exec(zlib.decompress(sys.stdin.buffer.read(int(sys.stdin.buffer.read(8)))))
 """
+_UNIT_AGENT = """
+if importer := read_archive({archive!r}, {agent_id!r}):
+    enter(importer)
+else:
+    with open({whole!r}, "rb") as file:
+        exec(file.read())
+"""
 _FOUND, _MISSING = b"+", b"-"
 
 
@@ -176,6 +183,11 @@ def program() -> str:
     """The whole agent as one Python file."""
     contents = {"agent_id": agent_id(), "sources": sources(), "entrypoints": entrypoints()}
     return IMPORTER + _WHOLE_AGENT.format(archive=AGENT_ARCHIVE, **contents)
+
+
+def unit_program(whole: str) -> str:
+    """Starts this agent from the timers' archive, which is quicker, or else from `program()` in the file `whole`."""
+    return IMPORTER + _UNIT_AGENT.format(agent_id=agent_id(), archive=AGENT_ARCHIVE, whole=whole)
 
 
 def start_agent(write: Callable[[bytes], object], read: Callable[[int], bytes]) -> None:

@@ -53,3 +53,16 @@ def test_the_code_is_sent_only_to_a_node_that_lacks_it(tmp_path, monkeypatch, pl
     finally:
         channel.close()
     assert bool(sent) == (difference not in ("none", "python"))
+
+
+@pytest.mark.parametrize("release", ["same", "another"])
+def test_a_unit_never_runs_the_archive_of_another_release(tmp_path, monkeypatch, release):
+    name = "provision.node.server"
+    compiled = {name: marshal.dumps(compile("raise SystemExit(7)", "", "exec"))}
+    header = loader.agent_id() if release == "same" else release, importlib.util.MAGIC_NUMBER
+    contents = {"sources": loader.sources(), "entrypoints": {}, "compiled": compiled}
+    (tmp_path / "agent.bin").write_bytes(marshal.dumps(header) + marshal.dumps(contents))
+    (tmp_path / "whole.py").write_text("raise SystemExit(8)")
+    monkeypatch.setattr(loader, "AGENT_ARCHIVE", str(tmp_path / "agent.bin"))
+    done = subprocess.run([sys.executable, *loader.PYTHON_FLAGS, "-c", loader.unit_program(str(tmp_path / "whole.py"))])
+    assert done.returncode == (7 if release == "same" else 8)

@@ -70,7 +70,7 @@ class Container:
         return self.processes[-1]
 
     def serve(self, *flags, words=(), **options):
-        server = self.start("shell_server.py", *flags, command=rank_command(INTERACTIVE, "", words), **options)
+        server = self.start("shell_start.py", *flags, command=rank_command(INTERACTIVE, "", words), **options)
         wait_until((self.run / "shell.sock").exists)
         return server
 

@@ -38,7 +38,7 @@ fi
 beside=$GPUFAB_BESIDE
 unset GPUFAB_BESIDE
 if [ -s /gpufab/kit/can-be-entered ] && gpufab_python=$(command -v python || command -v python3); then
-    "$gpufab_python" -ESB /gpufab/kit/shell_server.py &
+    "$gpufab_python" -ESB /gpufab/kit/shell_start.py &
 fi
 if [ -n "$beside" ]; then
     eval "sh /gpufab/kit/enter.sh $beside" &

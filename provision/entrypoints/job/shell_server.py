@@ -2,7 +2,7 @@
 
 It also runs stack_sampler.py, which needs the same user and lifetime.
 
-Usage: shell_server.py [--terminal | --pipes]
+Usage: shell_start.py [--terminal | --pipes]
 
 With a flag, the job is a shell: the server also runs the job's own program, and the two end together. On a terminal,
 that program starts at once and outlives its clients. On pipes, it starts when its one client connects.
@@ -32,7 +32,6 @@ from shell_streams import Client, Terminal, in_background, serve_debugger, serve
 from streams import masked, raw
 
 SOCKET = RUN / "shell.sock"
-_ALIAS = RUN / "gpufab-shell"
 _TERM = b"xterm-256color"  # images lack most terminals' descriptions, and the next client may have another terminal
 _DEFAULT_SIZE = (80, 24)
 _POLL_SECONDS = 0.1
@@ -176,17 +175,9 @@ def run_shell(job: Job, server: Server, terminal: Terminal | None) -> int:
     return 0 if terminal and not has_command and not server.main.was_killed else server.main.code
 
 
-def protect_from_pkill() -> None:
-    """Users end their own programs with `pkill python`, so this one runs under another name, and ignores signals."""
-    if not _ALIAS.is_symlink():
-        _ALIAS.symlink_to(os.path.realpath(sys.executable))
-        os.execv(_ALIAS, [str(_ALIAS), "-ESB", *sys.argv])
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-
-
 def main() -> int:
-    protect_from_pkill()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # users signal their own programs with pkill
     job = Job()
     server = Server(job)
     if not sys.argv[1:]:

@@ -26,6 +26,5 @@ def stage(job: str, settings: Mapping[str, Any], files: Mapping[str, str], user:
     # These variables stay out of the container's description, which is in the job's record and shows in `ps`.
     files = {**files, f"{runtime}/key/sources.env": network.as_lines()}
     for path, text in files.items():
-        disk.write(path, text, 0o600)
-        os.chown(path, ids["uid"], ids["gid"])
+        disk.write_volatile(path, text, ids["uid"], ids["gid"])  # each attempt gets all of them again
     disk.write_record(f"{runtime}/stage.json", settings, create_directory=False)

@@ -46,9 +46,11 @@ def agent_id() -> str:
 def _agent_argv(purpose: str) -> list[str]:
     """A unit runs a copy of this agent, so that other releases on the node cannot affect it."""
     program = f"{paths.RUNTIME}/agent-{agent_id()}.py"
+    whole = f"{paths.RUNTIME}/agent-{agent_id()}-whole.py"
     with locks.lock("units"):
         if not os.path.exists(program):
-            disk.write(program, loader.program(), 0o600)
+            disk.write(whole, loader.program(), 0o600)
+            disk.write(program, loader.unit_program(whole), 0o600)
     return [sys.executable, *loader.PYTHON_FLAGS, program, "", purpose]
 
 

@@ -72,7 +72,7 @@ def make_plan(spec: Spec, attempt: int, shares: Sequence[Allocation]) -> list[No
     launches = launcher.launches(Placed(f"{spec.id}-{attempt}", nodes, ports))
     if spec.entry == INTERACTIVE:
         mode = "--pipes" if spec.script == PIPED_SHELL else "--terminal"
-        server = ["python", "-ESB", f"{ENTRYPOINTS_MOUNT}/shell_server.py", mode]
+        server = ["python", "-ESB", f"{ENTRYPOINTS_MOUNT}/shell_start.py", mode]
         launches = [replace(launch, command=server) for launch in launches]
     plans = []
     for share, node, launch in zip(shares, nodes, launches):
