@@ -80,8 +80,9 @@ def address_of(settings: Settings, facts: Facts, ssh_target: str) -> str:
 
 def working_gpus(settings: Settings, facts: Facts) -> list[Gpu]:
     """The node's GPUs, except those that the inventory ignores. Raises unless every one of them works."""
+    raw = {**vars(facts), "gpus": [vars(gpu) for gpu in facts.gpus]}  # asdict would copy every fact, which is slow
     try:
-        return [Gpu(**gpu) for gpu in hardware.working_gpus(dataclasses.asdict(facts), settings.words("nvidia_ignore"))]
+        return [Gpu(**gpu) for gpu in hardware.working_gpus(raw, settings.words("nvidia_ignore"))]
     except GpufabError as failure:
         fix = failure.fix
         if "command not found" in facts.driver_error and "driver" not in settings.words("cluster_roles"):
