@@ -51,7 +51,7 @@ WantedBy=multi-user.target
 # Files whose content differs on every install. Their presence, owner and mode are still compared.
 RANDOM = (
     "ssh_host_|ssh_known_hosts|authorized_keys|ed25519|machine-id|shadow|/etc/gpufab/registry/|config.json|ca.crt|key.json"
-    "|/var/lib/gpufab/.*json|ld.so.cache"
+    "|/var/lib/gpufab/.*json|ld.so.cache|/etc/gpufab/(policy|node).json"
 )
 STATE = f"""
 places='/etc /root /usr/local /home/python_projects /var/lib/gpufab -path /var/lib/gpufab/registry -prune -o'
