@@ -288,7 +288,8 @@ def test_the_dlrover_example_trains_under_dlrovers_real_master(site, operators):
 
 
 def test_a_pod_that_is_replaced_on_another_node_does_not_go_on_without_its_outputs(site):
-    flags = ["--backend", "kubernetes", "--np", "1", "--launcher", "env", "--script", site.write("hold.py", HOLD)]
+    script = site.write("marking.py", f"open('ran', 'w').close(){HOLD}")
+    flags = ["--backend", "kubernetes", "--np", "1", "--launcher", "env", "--script", script]
     flags += ["--output", "local", "--mount", "/shared:/shared:ro"]  # which leaves the outputs on the node's disk
     job = site.submit(*flags, "--max-restarts", "1")
     site.await_log(job, "alive", 1)
@@ -296,10 +297,12 @@ def test_a_pod_that_is_replaced_on_another_node_does_not_go_on_without_its_outpu
     kubectl(site, f"cordon {node}")
     try:
         kubectl(site, f"delete pods -A -l gpufab/job={job}")
-        site.run("gpufab", "wait", job, code=127)
+        site.run("gpufab", "wait", job, code=1)
     finally:
         kubectl(site, f"uncordon {node}")
-    assert f"outputs are on the disk of {node}" in site.run("gpufab", "logs", job).out
+    for name in site.names:
+        files = site.sh(name, "ls /home/python_projects/outputs/local+gpufab/workdir").split()
+        assert ("marking.py" in files, "ran" in files) == (True, name == node)
     assert f"on the disk of {node}, so the job runs only there" in site.run("gpufab", "train", *flags, "--dry-run").text
 
 
