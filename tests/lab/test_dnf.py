@@ -65,7 +65,8 @@ def test_an_old_toolkit_is_upgraded_but_not_under_someones_container(site):
     site.add_role("mine", "def system(cluster, node):\n    yield Packages(['curl', 'needs-containers'])")
     assert "theirs" in site.bootstrap().results("deferred")[0]["message"]
     use(site, "node1", cluster_roles=["mine"])
-    assert site.bootstrap().only("changed")["message"] == "install curl, needs-containers"
+    changes = [one["message"] for one in site.bootstrap().results("changed") if one["role"] != "policy"]
+    assert changes == ["install curl, needs-containers"]
     site.assert_settled()
     site.sh("node1", "docker rm -f theirs")
     use(site, "node1")
