@@ -75,6 +75,12 @@ assert open('/etc/demo.conf').read() in ('old', 'new')
 hosts = open('/etc/hosts').read()
 assert 'localhost' in hosts and hosts.count('# BEGIN') == hosts.count('# END')
 """
+SET_IMMUTABLE = """
+import fcntl, os, struct, sys
+directory = os.open(sys.argv[1], os.O_RDONLY)
+flags = struct.unpack_from("i", fcntl.ioctl(directory, 0x80086601, bytes(8)))[0]
+fcntl.ioctl(directory, 0x40086602, struct.pack("ii", flags | 0x10 if sys.argv[2] == "on" else flags & ~0x10, 0))
+"""
 
 
 class Trials:
@@ -212,3 +218,24 @@ def test_while_a_survivor_refills_the_registry(lab, tmp_path):
     point = [point for _, point in trials.undisturbed() if point[0] == "RefilledImage"][-1]
     failures = trials.failures([(point, fault, 0.1 * index) for index, fault in enumerate(FAULTS)])
     assert not failures, "\n\n".join(failures)
+
+
+def test_a_container_whose_start_docker_could_not_save_comes_back_after_a_reboot(lab, tmp_path):
+    trials = Trials(lab[0], tmp_path / "unsaved", lab[1], "node1")
+    trials.undisturbed()
+    site = trials.site
+    directory = site.sh("node1", "dirname $(docker inspect -f '{{.HostsPath}}' gpufab-registry)")
+    # From runc's start on, an immutable directory keeps Docker from saving the state, as a disk does that fills then.
+    runc = f'#!/bin/sh\ncase "$*" in *" start "*) python3 /run/immutable.py {directory} on;; esac\n'
+    site.sh("node1", "cat > /run/immutable.py; docker stop -t 1 gpufab-registry", SET_IMMUTABLE)
+    site.sh("node1", "cat > /usr/local/sbin/runc; chmod +x /usr/local/sbin/runc", f'{runc}exec /usr/sbin/runc "$@"\n')
+    site.sh("node1", "docker start gpufab-registry; rm /usr/local/sbin/runc")
+    site.sh("node1", f"python3 /run/immutable.py {directory} off")
+    assert "gpufab-registry" not in site.sh("node1", "docker ps")
+    started = site.sh("node1", "docker inspect -f '{{.State.Status}} {{.State.Pid}}' gpufab-registry")
+    assert started.startswith("running")
+    site.bootstrap()
+    assert site.sh("node1", "docker inspect -f '{{.State.Status}} {{.State.Pid}}' gpufab-registry") == started
+    assert sorted(trials.state() ^ trials.wanted) == []
+    site.lab.reboot("node1")
+    site.wait_for("node1", "docker ps | grep gpufab-registry")

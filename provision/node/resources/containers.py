@@ -61,6 +61,8 @@ class Container(ContainerDescription, Resource):
         if labels[_SPEC_LABEL] == self._fingerprint():
             if not is_running:
                 return Drift("start")
+            if not docker.has_saved_start(container):
+                return Drift("have Docker save that it runs")
             return Drift("bring its /etc/hosts up to date") if self._has_stale_hosts(container) else None
         if (
             is_running
@@ -78,8 +80,11 @@ class Container(ContainerDescription, Resource):
         container = docker.container(self.name)
         is_current = container and container["Config"]["Labels"][_SPEC_LABEL] == self._fingerprint()
         if is_current and container["State"]["Status"] == "running":
-            # The file is overwritten in place, because the container has this inode mounted.
-            shutil.copyfile("/etc/hosts", container["HostsPath"])
+            if not docker.has_saved_start(container):
+                docker.save_state(container)
+            if self._has_stale_hosts(container):
+                # The file is overwritten in place, because the container has this inode mounted.
+                shutil.copyfile("/etc/hosts", container["HostsPath"])
         elif is_current:
             process.run(["docker", "restart", self.name]).check("docker restart", self._next_step())
         else:

@@ -114,6 +114,17 @@ def containers() -> list[dict[str, Any]]:
     return list(request("GET", "/containers/json?all=1"))
 
 
+def has_saved_start(running: Mapping[str, Any]) -> bool:
+    """On a full disk, Docker starts a container but cannot save that. Its listing has only what it has saved."""
+    return bool(request("GET", f"/containers/json?filters={json.dumps({'id': [running['Id']]})}"))
+
+
+def save_state(container: Mapping[str, Any]) -> None:
+    """Any update makes Docker save it, even one that changes nothing."""
+    policy = container["HostConfig"]["RestartPolicy"]["Name"] or "no"
+    process.run(["docker", "update", f"--restart={policy}", container["Id"]]).check("docker update")
+
+
 def name_of(container: Mapping[str, Any]) -> str:
     return str(container["Names"][0]).lstrip("/")
 
