@@ -11,6 +11,7 @@ import pytest
 
 from provision.config import shipped
 from provision.jobs.kubernetes import status
+from provision.lab.waiting import wait_until
 from provision.shared import loader
 from provision.shared.jobs import stored
 from tests.standins.pods import Pod, free_port
@@ -83,6 +84,15 @@ print(*map(os.getenv, ["RANK", "WORLD_SIZE", "GPUFAB_ATTEMPT", "TOKEN", "PET_NNO
         code, log = pod.wait()
         wanted = [f"[rank {rank}] {rank} 4 1 *** None ['$HOME', '--', 'x']" for rank in (2 * index, 2 * index + 1)]
         assert (code, sorted(log.splitlines())) == (0, wanted)
+
+
+def test_a_pod_that_finishes_before_the_first_one_starts_is_not_waited_for(start, tmp_path):
+    gate = f'[ "$JOB_COMPLETION_INDEX" = 1 ] || until [ -e {tmp_path}/go ]; do sleep 0.05; done'
+    first, second = start("print('done')", "--launcher", "env", "--setup", gate, pods=2)
+    second.read_until("done")
+    assert wait_until((second.root / "gpufab/run/1.exit").exists, seconds=60)
+    (tmp_path / "go").touch()
+    assert (first.wait()[0], second.wait()[0]) == (0, 0)
 
 
 def test_a_variable_of_the_job_wins_over_the_launchers(start):

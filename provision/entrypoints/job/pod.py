@@ -256,7 +256,7 @@ def run(job: argparse.Namespace, launcher: Launcher) -> int:
         if first_pod:
             first_pod.await_others()
         elif needs_barrier:
-            pod_peers.report_success(master, port)
+            pod_peers.report_success(master, port, job.join_timeout)
     return code
 
 

@@ -95,10 +95,14 @@ class FirstPod:
                 connection.recv(1)
 
 
-def report_success(address: str, port: int) -> None:
-    """Tell the first pod that it need not wait for this one."""
-    with contextlib.suppress(OSError):
-        socket.create_connection((address, port), 10).close()
+def report_success(address: str, port: int, timeout: int) -> None:
+    """Tell the first pod that it need not wait for this one. It may not listen yet, as while it pulls its image."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            socket.create_connection((address, port), 10).close()
+            return
+        time.sleep(0.2)
 
 
 class DriverWatch:
