@@ -30,5 +30,7 @@ while elapsed < SECONDS:
             torch.save(state, f"checkpoint-{saved}.pt")
 if dist.get_rank() == 0:
     print(f"step: {1000 * statistics.mean(times):.3f} ms, CPU {1000 * statistics.mean(cpu_times):.3f} ms", flush=True)
+del model  # it keeps Gloo's threads alive, and they may abort the process as Python exits
+dist.barrier()
 dist.destroy_process_group()
 sys.exit(3)  # a job that succeeds drops its replica, which is the proof that one was made

@@ -20,4 +20,6 @@ for _ in range(120):
     times.append(time.monotonic() - began)
 if dist.get_rank() == 0:
     print(f"step: {1000 * statistics.mean(times[20:]):.2f} ms", flush=True)
+del model  # it keeps Gloo's threads alive, and they may abort the process as Python exits
+dist.barrier()
 dist.destroy_process_group()
