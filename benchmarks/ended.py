@@ -39,7 +39,7 @@ def measure_on(site: Site, runs: int) -> Iterator[Figure]:
     require(not site.leftovers(), "the job has left something running")
     record = site.sh("node1", f"cat {paths.job(job)}/record.json")
     copy = shlex.join(["python3", "-c", _COPY_RECORD, job, str(_JOBS)])
-    hosts.everywhere(site, f"cd {paths.JOBS}; {copy}; sync -f .", record)
+    hosts.everywhere(site, f"mkdir -p {paths.JOBS}; cd {paths.JOBS}; {copy}; sync -f .", record)
     indexing = hosts.run(site, ["gpufab", "jobs"]).seconds
     oldest = site.run("gpufab", "wait", "20200101-000000-000000", "--json").events[-1]
     require("succeeded" in str(oldest), "the copied records cannot be opened")
