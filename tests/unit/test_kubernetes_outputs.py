@@ -1,5 +1,6 @@
 """An --output on Kubernetes has one live job, and stays on the node whose disk has it."""
 
+import dataclasses
 import json
 import time
 from pathlib import Path
@@ -132,3 +133,11 @@ def test_a_pod_that_is_replaced_on_another_node_ends_the_job(cluster, first, ski
     cluster.items[0]["metadata"]["annotations"][NODES] = f"0={first}"
     reasons = list(pending_reasons(*find_jobs(cluster), ()))
     assert [(reason.key, reason.tolerated_seconds) for reason in reasons] == [("moved p0", 0)] * ends
+
+
+@pytest.mark.parametrize(("kind", "nodes"), [("job", ["node2"]), ("elasticjob", ["node1", "node2"])])
+def test_the_new_node_of_a_moved_pod_has_outputs_only_if_the_pod_runs_there(cluster, kind, nodes):
+    cluster.add(cluster.build(np="1"), has_ended=False, phase="Running")
+    cluster.items[0]["metadata"]["annotations"][NODES] = "0=node2"
+    (job,) = find_jobs(cluster)
+    assert dataclasses.replace(job, record={**job.record, "kind": kind}).nodes == nodes

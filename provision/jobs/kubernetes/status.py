@@ -197,7 +197,8 @@ class JobStatus:
     def nodes(self) -> list[str]:
         """Those on which it may have written."""
         started = [pod for pod in self.pods if pod.trains and pod.has_started]
-        if self.record.get("has_local_output"):  # a pod that has been moved does not run the job
+        # A pod that has been moved does not run the job, except an ElasticJob's, which does not know its number.
+        if self.record.get("has_local_output") and self.record["kind"] != "elasticjob":
             started = [pod for pod in started if pod.index not in self.first_nodes]
         return sorted({*self.first_nodes.values(), *(pod.node for pod in started)})
 
