@@ -204,8 +204,8 @@ def test_from_blank_hosts(lab, tmp_path):
         # Both draw the same trials, in terms of their own node's name, and each runs half of them.
         trials = [choose(points, random.Random(SEED)) for points in passed]
         assert len(trials[0]) >= TRIALS
-        untried = {*KINDS, "GpuCheck", "confirm"} - {point[0] for point, _, _ in trials[0]}
-        assert untried == {"RefilledImage", *OPT_IN_KINDS}
+        kinds = {*KINDS, "GpuCheck", "InstalledAgent", "ExpectedHardware", "confirm"}
+        assert {point[0] for point, _, _ in trials[0]} == kinds - {"RefilledImage", *OPT_IN_KINDS}
         halves = [trials[0][: TRIALS // 2], trials[1][TRIALS // 2 :]]
         failures = [line for found in pool.map(Trials.failures, workers, halves) for line in found]
     assert not failures, "\n\n".join(failures)
