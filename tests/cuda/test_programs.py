@@ -8,6 +8,7 @@ import pytest
 
 from provision.config.shipped import TRAINER
 from tests.gpu import torch_checks
+from tests.gpu.runner import Runner
 
 pytestmark = [
     pytest.mark.heavy,
@@ -17,7 +18,7 @@ pytestmark = [
 
 @pytest.mark.parametrize("check", torch_checks.ALL)
 def test_the_checks_for_a_gpu_pass_on_the_cpu(venv, tmp_path, check):
-    assert check(torch_checks.Runner(venv / "bin/python", "cpu", tmp_path, time.monotonic() + 900))
+    assert check(Runner(venv / "bin/python", "cpu", tmp_path, time.monotonic() + 900))
 
 
 @pytest.mark.parametrize("program", [["ddp.py"], ["allreduce.py"], ["benchmark.py"], ["burn_in.py", "--device=cuda"]])

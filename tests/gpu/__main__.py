@@ -1,6 +1,6 @@
 """`make test-gpu`: everything that needs one GPU, and neither Docker nor a network.
 
-It installs nothing, so it uses only the standard library and this Python's torch. The result is a Markdown table.
+It installs nothing, so it uses only this Python's torch and PyYAML. The result is a Markdown table.
 """
 
 import datetime
@@ -14,9 +14,10 @@ import time
 import traceback
 from pathlib import Path
 
-from tests.gpu import driver_checks, torch_checks
+from tests.gpu import driver_checks, explain_checks, nccl_checks, torch_checks
+from tests.gpu.runner import Runner
 
-TIME_LIMIT = 450
+TIME_LIMIT = 560
 
 
 def why_not():
@@ -37,19 +38,26 @@ def outcome(check, *arguments):
         return "FAILED", " ".join(repr(error).split())[-160:]
 
 
+def chosen(*modules):
+    """The checks whose full names, such as `nccl_checks.probe`, contain a word of the command line, or else all."""
+    checks = [check for module in modules for check in module.ALL]
+    words = sys.argv[1:] or [""]
+    return [check for check in checks if any(word in f"{check.__module__}.{check.__name__}" for word in words)]
+
+
 def main():
     if reason := why_not():
         print(f"Skipped: {reason}.")
         return 0
     began = time.monotonic()
-    rows = [(check.__doc__, *outcome(check)) for check in driver_checks.ALL]
+    rows = [(check.__doc__, *outcome(check)) for check in chosen(driver_checks)]
     has_torch = importlib.util.find_spec("torch")
-    for check in torch_checks.ALL:
+    for check in chosen(torch_checks, nccl_checks, explain_checks):
         if not has_torch:
             rows.append((check.__doc__, "FAILED", "no torch: run `make test-gpu PYTHON=...` with a Python that has it"))
             continue
         with tempfile.TemporaryDirectory() as directory:
-            runner = torch_checks.Runner(Path(sys.executable), "cuda", Path(directory), deadline=began + TIME_LIMIT)
+            runner = Runner(Path(sys.executable), "cuda", Path(directory), deadline=began + TIME_LIMIT)
             rows.append((check.__doc__, *outcome(check, runner)))
 
     torch = importlib.metadata.version("torch") if has_torch else "missing"

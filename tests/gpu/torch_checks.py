@@ -3,16 +3,10 @@
 They also run on the CPU, in tests/cuda, so that a failure on a GPU is not a mistake in the check.
 """
 
-import dataclasses
-import json
-import os
 import re
-import socket
-import subprocess
-import time
-from pathlib import Path
 
 from provision.config.shipped import TRAINER
+from tests.gpu.runner import records
 
 FLIPPED_BIT = """
 import sys, torch, burn_in
@@ -27,40 +21,6 @@ import sys, torch
 column, row = torch.ones(2, 64, 1, device=sys.argv[1]), torch.ones(2, 1, 32, device=sys.argv[1])
 print(int(torch.bmm(column, row).sum()))
 """
-
-
-@dataclasses.dataclass
-class Runner:
-    interpreter: Path
-    device: str  # cuda or cpu
-    directory: Path
-    deadline: float
-
-    def python(self, *arguments):
-        """As rank 0 of 1, with the variables that torchrun and gpufab would set. Returns the output."""
-        with socket.socket() as listener:
-            listener.bind(("127.0.0.1", 0))
-            port = listener.getsockname()[1]
-        env = {
-            **os.environ,
-            **{"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)},
-            **{"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONPATH": str(TRAINER)},
-            "GPUFAB_GPUS": "1" if self.device == "cuda" else "0",
-        }
-        ran = subprocess.run(
-            [self.interpreter, "-B", *arguments],
-            cwd=self.directory,
-            env=env,
-            capture_output=True,
-            text=True,
-            timeout=max(self.deadline - time.monotonic(), 1),
-        )
-        assert ran.returncode == 0, ran.stdout[-2000:] + ran.stderr[-4000:]
-        return ran.stdout
-
-
-def records(output, word):
-    return [json.loads(text) for text in re.findall(rf"(?m)^{word} (\{{.*)", output)]
 
 
 def example(runner):

@@ -1,11 +1,8 @@
 """The server behind `gpufab shell`, and the breakpoint hook, as real processes in a copy of a job's kit."""
 
-import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,10 +10,8 @@ from pathlib import Path
 import pytest
 
 from provision.node.jobs import rank_reports
-from provision.node.jobs.staging import kit_programs
 from provision.shared import wire
-from provision.shared.jobs.plan import rank_command
-from provision.shared.jobs.spec import INTERACTIVE
+from tests.node.kit_container import Container, wait_until
 
 SAVER = """
 import os, signal, sys, time
@@ -38,52 +33,6 @@ for step in range(2):
     breakpoint()
     print("loss", loss)
 """
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-class Container:
-    def __init__(self, root):
-        self.root, self.run, self.work = root, root / "run", root / "work"
-        self.processes = []
-        for name in ("kit/breakpoint", "kit/stacks", "key", "run", "logs", "work"):
-            (root / name).mkdir(parents=True)
-        for name, text in kit_programs().items():
-            (root / "kit" / name).write_text(text.replace('"/gpufab/', f'"{root}/'))
-        (root / "key/secrets.json").write_text(json.dumps({"secrets": {"TOKEN": "hush-hush"}}))
-        (root / "key/sources.env").touch()
-        (self.work / "saver.py").write_text(SAVER)
-        (self.work / "debugged.py").write_text(DEBUGGED)
-
-    def start(self, program, *flags, command, grace=60, **env):
-        job = {"command": command, "env": {"GPUFAB_JOB": "j1"}, "each_rank": [], "grace": grace, "ranks": 1}
-        (self.root / "kit/job.json").write_text(json.dumps({**job, "held_ranks": 0, "gpus": 0, "rdma_ports": None}))
-        env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "HOME": str(self.root), **env}
-        with open(self.root / "logs/launcher.log", "ab") as log:
-            argv = [sys.executable, self.root / "kit" / program, *flags]
-            self.processes.append(subprocess.Popen(argv, env=env, cwd=self.work, stdout=log, stderr=log))
-        return self.processes[-1]
-
-    def serve(self, *flags, words=(), **options):
-        server = self.start("shell_start.py", *flags, command=rank_command(INTERACTIVE, "", words), **options)
-        wait_until((self.run / "shell.sock").exists)
-        return server
-
-    def report(self, name="command"):
-        wait_until((self.run / f"{name}.exit").exists)
-        return json.loads((self.run / f"{name}.exit").read_text())
-
-    def log(self, name):
-        path = self.root / f"logs/{name}.log"
-        return path.read_text() if path.exists() else ""
-
-    def stop(self):
-        (self.run / "stop").touch()
 
 
 class User:
@@ -120,6 +69,8 @@ class User:
 def container():
     with tempfile.TemporaryDirectory() as root:  # pytest's paths are too long for a socket
         container = Container(Path(root))
+        (container.work / "saver.py").write_text(SAVER)
+        (container.work / "debugged.py").write_text(DEBUGGED)
         yield container
         (container.work / "may-finish").touch()
         container.stop()

@@ -13,7 +13,7 @@ import pytest
 
 from provision.node.jobs import stacks
 from provision.node.jobs.orders import STACKS_BEFORE_STOP
-from tests.node.test_shell_server import Container, wait_until
+from tests.node.kit_container import Container, wait_until
 
 PROGRAM = """
 import ctypes, multiprocessing, os, sys, threading, time
@@ -194,6 +194,7 @@ def test_a_forked_worker_is_not_taken_for_its_stopped_rank(container):
 
 def test_at_a_breakpoint_the_last_line_of_the_users_is_the_scripts(container):
     container.serve()
+    (container.work / "debugged.py").write_text("breakpoint()\nprint()\n")
     container.start("rank.py", command=["debugged.py"], RANK="3")
     wait_until(lambda: "waits at a breakpoint" in container.log("rank-3"))
     frames = take()[0]["stacks"][0]["frames"]
