@@ -166,7 +166,7 @@ def require_ssh_job(invocation: Invocation, text: str, job: "JobSummary | None")
     if not job or job.backend != "kubernetes":
         backend.require_ssh(invocation, text, job, "Enter it with `gpufab shell`. Its ports cannot be forwarded.")
         return
-    from provision.jobs.kubernetes.job import JOB_LABEL
+    from provision.shared.kubernetes_jobs import JOB_LABEL
 
     choice = [
         f"--{name}={invocation.cluster[name]}" for name in ("kubeconfig", "context") if name in invocation.cluster

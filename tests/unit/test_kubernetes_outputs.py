@@ -1,6 +1,5 @@
 """An --output on Kubernetes has one live job, and stays on the node whose disk has it."""
 
-import dataclasses
 import json
 import time
 from pathlib import Path
@@ -11,13 +10,13 @@ import pytest
 from provision.jobs.kubernetes import follow, manage, outputs, train
 from provision.jobs.kubernetes.build_spec import build_job
 from provision.jobs.kubernetes.client import Choice
-from provision.jobs.kubernetes.job import JOB_LABEL, NODES, RECORD
 from provision.jobs.kubernetes.manifest import manifest
 from provision.jobs.kubernetes.pending_reasons import pending_reasons
 from provision.jobs.kubernetes.status import find_jobs
 from provision.jobs.request import read_request
 from provision.shared.disk import record_text
 from provision.shared.errors import GpufabError
+from provision.shared.kubernetes_jobs import JOB_LABEL, NODES, RECORD
 from tests.unit.test_kubernetes_records import FIELDS, holder
 from tests.unit.test_kubernetes_runs import pod
 from tests.unit.test_render import IMAGE
@@ -135,9 +134,7 @@ def test_a_pod_that_is_replaced_on_another_node_ends_the_job(cluster, first, ski
     assert [(reason.key, reason.tolerated_seconds) for reason in reasons] == [("moved p0", 0)] * ends
 
 
-@pytest.mark.parametrize(("kind", "nodes"), [("job", ["node2"]), ("elasticjob", ["node1", "node2"])])
-def test_the_new_node_of_a_moved_pod_has_outputs_only_if_the_pod_runs_there(cluster, kind, nodes):
+def test_the_new_node_of_a_moved_pod_has_no_outputs(cluster):
     cluster.add(cluster.build(np="1"), has_ended=False, phase="Running")
     cluster.items[0]["metadata"]["annotations"][NODES] = "0=node2"
-    (job,) = find_jobs(cluster)
-    assert dataclasses.replace(job, record={**job.record, "kind": kind}).nodes == nodes
+    assert [job.nodes for job in find_jobs(cluster)] == [["node2"]]

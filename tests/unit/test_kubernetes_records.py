@@ -16,7 +16,7 @@ FIELDS |= {"per_pod": 1, "on_gpus": False, "outputs": ""}
 
 def holder(job, annotations=None):
     metadata = {"name": f"gpufab-{job}", "namespace": "team", "labels": {JOB_LABEL: job}}
-    metadata["creationTimestamp"] = "2026-01-01T00:00:00Z"
+    metadata |= {"creationTimestamp": "2026-01-01T00:00:00Z", "uid": f"uid-{job}"}
     metadata["annotations"] = {RECORD: record_text({"id": job, **FIELDS}), **(annotations or {})}
     return {"kind": "ConfigMap", "metadata": metadata}
 

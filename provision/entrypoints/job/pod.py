@@ -222,19 +222,17 @@ def check_image(launcher: Launcher) -> None:
             sys.exit(f"gpufab: {error.cause}. {error.fix}")
 
 
-def check_node(kind: str) -> None:
+def check_node(kind: str, place: pod_peers.Place) -> None:
     """A pod must not go on without the outputs that the one before it left on another node's disk."""
-    recorded = FIRST_NODES / str(pod_peers.find_place(kind).index)
-    if kind == "elasticjob" or not recorded.exists():  # only DLRover's master knows a pod's number
-        return
-    if recorded.read_text() != os.environ["GPUFAB_NODE"]:
+    # DLRover's master gives a replacement a new name, and the NODE_RANK of the pod that it replaces.
+    recorded = FIRST_NODES / (os.environ.get("NODE_RANK", "0") if kind == "elasticjob" else str(place.index))
+    if recorded.exists() and recorded.read_text() != os.environ["GPUFAB_NODE"]:
         print(f"gpufab: this pod replaces one whose outputs are on the disk of {recorded.read_text()}.")
         print("gpufab: start the job again with the same --output, or keep its outputs on a shared volume.")
         sys.exit(NOT_FOUND)
 
 
-def run(job: argparse.Namespace, launcher: Launcher) -> int:
-    place = pod_peers.find_place(job.kind)
+def run(job: argparse.Namespace, launcher: Launcher, place: pod_peers.Place) -> int:
     placement = placed(job, launcher, place)
     master, port = placement.master, place.port + len(placement.ports)
     # The first pod's name leaves the DNS when it ends, and a slower pod may still be waiting for that name.
@@ -265,11 +263,12 @@ def main() -> None:
     job = parse(sys.argv[1:])
     launcher = LAUNCHERS[job.launcher]
     clear_earlier_start()
-    check_node(job.kind)
+    place = pod_peers.find_place(job.kind)
+    check_node(job.kind, place)
     check_image(launcher)
     with contextlib.suppress(OSError):
         os.makedirs(os.environ["GPUFAB_OUTPUT"], exist_ok=True)
-    conclude(run(job, launcher))
+    conclude(run(job, launcher, place))
 
 
 if __name__ == "__main__":

@@ -4,22 +4,21 @@ import contextlib
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from provision.events import Emit, Notice
 from provision.jobs.events import JobEnd, Plan, Waiting
 from provision.jobs.kubernetes import logs
 from provision.jobs.kubernetes.client import Client, is_permanent
-from provision.jobs.kubernetes.job import NODES, OUTCOME, TRANSIENT_LABEL
 from provision.jobs.kubernetes.kinds import KINDS
-from provision.jobs.kubernetes.manifest import part
 from provision.jobs.kubernetes.pending_reasons import PendingReason, pending_reasons
 from provision.jobs.kubernetes.status import OUTCOME_FIELDS, JobStatus, Pod, read_job
-from provision.jobs.kubernetes.template import Object, first_nodes_name
+from provision.jobs.kubernetes.template import Object
 from provision.jobs.labelled_logs import as_events
 from provision.shared.disk import record_text
 from provision.shared.errors import GpufabError
 from provision.shared.jobs.record import Outcome, Part
+from provision.shared.kubernetes_jobs import OUTCOME, TRANSIENT_LABEL, record_first_nodes
 
 _POLL_SECONDS = 1
 _QUIET_SECONDS = 5  # a pending reason is not shown until it has lasted this long
@@ -58,20 +57,8 @@ def record_outcome(client: Client, job: JobStatus, outcome: Outcome) -> None:
 
 def record_nodes(client: Client, job: JobStatus) -> None:
     """For an output that may be on the nodes' own disks."""
-    nodes = {pod.index: pod.node for pod in job.pods if pod.trains and pod.has_started} | job.first_nodes
-    if job.has_host_path_output and nodes != job.first_nodes:
-        if job.record.get("has_local_output"):
-            _tell_later_pods(client, job, nodes)
-        text = " ".join(f"{index}={node}" for index, node in nodes.items())
-        client.run("annotate", "--overwrite", f"configmap/{job.name}", job.namespace_flag, f"{NODES}={text}")
-
-
-def _tell_later_pods(client: Client, job: JobStatus, nodes: Mapping[int, str]) -> None:
-    """A pod that replaces one on another node then refuses to start, even if nobody follows the job."""
-    data = {str(index): node for index, node in nodes.items()}
-    config_map = part("ConfigMap", first_nodes_name(job.name), job.id, job.namespace, data=data)
-    config_map["metadata"]["ownerReferences"] = job.holder["metadata"].get("ownerReferences", [])
-    client.run("apply", "--server-side", "--force-conflicts", "--filename=-", feed=json.dumps(config_map))
+    if job.has_host_path_output:
+        record_first_nodes(client.run, job.holder, [pod.raw for pod in job.pods if pod.has_started])
 
 
 def halt(client: Client, job: JobStatus, outcome: Outcome, grace: int | None = None) -> None:

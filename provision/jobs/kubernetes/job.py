@@ -8,11 +8,6 @@ from provision.jobs.kubernetes.options import Options, Volume
 from provision.jobs.request import Request
 from provision.shared.jobs.launchers import LAUNCHERS
 
-JOB_LABEL = "gpufab/job"  # on the workload, its pods and its record
-PART_LABEL = "gpufab/part-of"  # on its other objects
-TRANSIENT_LABEL = "gpufab/until-end-of"  # on its code and secrets, which are deleted when it has ended
-RECORD, OUTCOME = "gpufab/record", "gpufab/outcome"  # annotations of the ConfigMap that has the job's name
-NODES = "gpufab/nodes"  # another, if the output is in a host path: the node that each pod started on, by its number
 # The fields of a Job that every release has put in its record. One that lacks any of them is damaged.
 RECORD_FIELDS = ("id", "kind", "launcher", "owner", "script", "image", "pods", "per_pod", "on_gpus", "outputs")
 CODE = "/workspace"

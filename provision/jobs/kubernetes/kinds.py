@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from provision.jobs.kubernetes import template
-from provision.jobs.kubernetes.job import JOB_LABEL, PART_LABEL, Job
+from provision.jobs.kubernetes.job import Job
 from provision.jobs.kubernetes.template import Object, present
 from provision.shared.jobs.launchers import LAUNCHERS
+from provision.shared.kubernetes_jobs import JOB_LABEL, PART_LABEL
 
 RUNTIME = "gpufab"
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from provision.jobs.events import Log
 from provision.jobs.kubernetes.client import Client
-from provision.jobs.kubernetes.manifest import part
 from provision.jobs.kubernetes.status import JobStatus, Pod
 from provision.jobs.labelled_logs import as_events
 from provision.shared.disk import record_text
 from provision.shared.errors import GpufabError
+from provision.shared.kubernetes_jobs import owned_config_map
 
 TAIL_LINES = 2000  # lines of a pod that are read where only its end matters
 _KEPT_BYTES = 500_000  # of all deleted pods together; a ConfigMap holds 1 MiB
@@ -125,10 +125,7 @@ def save_deleted(client: Client, job: JobStatus, tails: Iterable[Tail]) -> None:
         count = sum(size < _KEPT_BYTES / len(deleted) for size in sizes)
         pods[tail.pod.name] = {"node": tail.pod.node, "lines": list(tail.lines)[len(tail.lines) - count :]}
     if pods:
-        config_map = part(
-            "ConfigMap", f"{job.name}-logs", job.id, job.namespace, data={"logs": record_text({"pods": pods})}
-        )
-        config_map["metadata"]["ownerReferences"] = job.holder["metadata"].get("ownerReferences", [])
+        config_map = owned_config_map(job.holder, f"{job.name}-logs", {"logs": record_text({"pods": pods})})
         with contextlib.suppress(GpufabError):  # another observer has saved them, or this user may not write here
             client.create([config_map])
 

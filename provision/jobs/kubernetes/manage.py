@@ -9,12 +9,12 @@ from provision.jobs.events import JobEnd
 from provision.jobs.kubernetes import outputs
 from provision.jobs.kubernetes.client import Client
 from provision.jobs.kubernetes.follow import Follower, halt, sweep
-from provision.jobs.kubernetes.job import JOB_LABEL, PART_LABEL
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.pending_reasons import pending_reasons
 from provision.jobs.kubernetes.status import JobStatus, find_jobs
 from provision.jobs.summary import JobSummary, NodeShare
 from provision.shared.jobs.record import Outcome
+from provision.shared.kubernetes_jobs import JOB_LABEL, PART_LABEL
 
 _SUBMITTING_SECONDS = 600
 _OPEN_LOGS_SECONDS = 3

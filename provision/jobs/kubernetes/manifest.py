@@ -10,13 +10,14 @@ import yaml
 
 from provision.config.kubernetes import nfs_volume
 from provision.jobs.kubernetes import limits, template
-from provision.jobs.kubernetes.job import JOB_LABEL, PART_LABEL, RECORD, RECORD_FIELDS, TRANSIENT_LABEL, Job
+from provision.jobs.kubernetes.job import RECORD_FIELDS, Job
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.review import review
 from provision.jobs.kubernetes.template import CHUNK_BYTES, Object, present
 from provision.shared.disk import record_text
 from provision.shared.jobs import masking
 from provision.shared.jobs.launchers.base import hostfile
+from provision.shared.kubernetes_jobs import JOB_LABEL, PART_LABEL, RECORD, TRANSIENT_LABEL
 
 SHARED_KINDS = ("PersistentVolume", "PersistentVolumeClaim", "ClusterTrainingRuntime")  # they outlive a job
 _MAX_ARGUMENT_BYTES = 16_000

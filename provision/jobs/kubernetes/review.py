@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from provision.config.schema import one_of
-from provision.jobs.kubernetes.job import JOB_LABEL, Job
+from provision.jobs.kubernetes.job import Job
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.template import Object
 from provision.shared.errors import InputError
+from provision.shared.kubernetes_jobs import JOB_LABEL
 
 _ROLES = {  # the field, the roles that train, and the others
     "pytorchjob": ("pytorchReplicaSpecs", ("Master", "Worker"), ()),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from provision.jobs.kubernetes.client import Client
-from provision.jobs.kubernetes.job import JOB_LABEL, NODES, OUTCOME, RECORD, RECORD_FIELDS
+from provision.jobs.kubernetes.job import RECORD_FIELDS
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.template import Object
 from provision.jobs.summary import matches
@@ -16,17 +16,13 @@ from provision.shared.disk import parse_record
 from provision.shared.errors import GpufabError
 from provision.shared.jobs.record import Outcome, State
 from provision.shared.jobs.verdict import Verdict, describe_exit
+from provision.shared.kubernetes_jobs import JOB_LABEL, OUTCOME, RECORD, first_nodes, pod_index, trains
 from provision.shared.text import format_duration
 
 OUTCOME_FIELDS = ("state", "code", "message", "fix", "node", "rank", "at")  # in the annotation
 _TERMINATED = 143  # the exit code after SIGTERM
 _TIMED_OUT = 124
 _MAX_SELECTED_IDS = 500
-_INDEX_LABELS = (
-    "batch.kubernetes.io/job-completion-index",
-    "training.kubeflow.org/replica-index",
-    "elasticjob.dlrover/rank-index",
-)
 
 
 def seconds(timestamp: str | None) -> float:
@@ -63,14 +59,11 @@ class Pod:
 
     @property
     def trains(self) -> bool:
-        return "/gpufab/kit/pod.sh" in self.raw["spec"]["containers"][0].get("command", ())
+        return trains(self.raw)
 
     @property
     def index(self) -> int:
-        labels = self.raw["metadata"]["labels"]
-        follows_master = labels.get("training.kubeflow.org/replica-type") == "worker" and self.container == "pytorch"
-        index = int(next((labels[name] for name in _INDEX_LABELS if name in labels), 0))
-        return index + 1 if follows_master else index
+        return pod_index(self.raw)
 
     @property
     def has_started(self) -> bool:
@@ -188,17 +181,13 @@ class JobStatus:
 
     @property
     def first_nodes(self) -> dict[int, str]:
-        """The node on which each pod was first seen, by the pod's number. It is recorded, since pods get deleted."""
-        words = self.holder["metadata"]["annotations"].get(NODES, "").split()
-        pairs = (word.partition("=") for word in words)
-        return {int(index): node for index, _, node in pairs if index.isdigit()}
+        return first_nodes(self.holder)
 
     @property
     def nodes(self) -> list[str]:
         """Those on which it may have written."""
         started = [pod for pod in self.pods if pod.trains and pod.has_started]
-        # A pod that has been moved does not run the job, except an ElasticJob's, which does not know its number.
-        if self.record.get("has_local_output") and self.record["kind"] != "elasticjob":
+        if self.record.get("has_local_output"):  # a pod that has been moved does not run the job
             started = [pod for pod in started if pod.index not in self.first_nodes]
         return sorted({*self.first_nodes.values(), *(pod.node for pod in started)})
 

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from provision.entrypoints.installer import ENVIRONMENT
-from provision.jobs.kubernetes.job import CODE, JOB_LABEL, Job
+from provision.jobs.kubernetes.job import CODE, Job
 from provision.jobs.kubernetes.options import Options
 from provision.shared.jobs.plan import rank_command
 from provision.shared.jobs.variables import NODE_VARIABLE, RUN, job_variables
+from provision.shared.kubernetes_jobs import JOB_LABEL, NODES_VOLUME, first_nodes_name
 
 Object = dict[str, Any]
 
@@ -23,11 +24,6 @@ def present(**fields: Any) -> Object:
 
 def code_names(job: Job) -> list[str]:
     return [f"{job.name}-code-{index:03}" for index in range(math.ceil(len(job.code) / CHUNK_BYTES))]
-
-
-def first_nodes_name(job_name: str) -> str:
-    """The ConfigMap that tells each pod, by its number, which node's disk has its outputs."""
-    return f"{job_name}-nodes"
 
 
 def shares_gpus(options: Options) -> bool:
@@ -167,7 +163,7 @@ def _volumes(job: Job) -> list[tuple[Object, Object]]:
         volumes.append(volume("gpufab-workspace", CODE, emptyDir={}))
     if job.has_local_output:
         first_nodes = {"name": first_nodes_name(job.name), "optional": True}
-        volumes.append(volume("gpufab-nodes", "/gpufab/nodes", True, configMap=first_nodes))
+        volumes.append(volume(NODES_VOLUME, "/gpufab/nodes", True, configMap=first_nodes))
     if job.requirements:
         volumes.append(volume("gpufab-env", ENVIRONMENT, emptyDir={}))
     if job.secret_names:

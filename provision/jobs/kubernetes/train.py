@@ -10,13 +10,14 @@ from provision.jobs.events import Detached, JobEnd
 from provision.jobs.kubernetes import manage, outputs
 from provision.jobs.kubernetes.client import Client, KubectlError
 from provision.jobs.kubernetes.follow import Follower
-from provision.jobs.kubernetes.job import TRANSIENT_LABEL, Job
+from provision.jobs.kubernetes.job import Job
 from provision.jobs.kubernetes.kinds import KINDS
 from provision.jobs.kubernetes.manifest import SHARED_KINDS, secret
 from provision.jobs.kubernetes.status import JobStatus, read_job
 from provision.jobs.kubernetes.template import Object
 from provision.shared.errors import GpufabError, InputError
 from provision.shared.kubectl import as_list
+from provision.shared.kubernetes_jobs import TRANSIENT_LABEL
 
 
 def server_dry_run(client: Client, job: Job, objects: list[Object]) -> list[Object]:

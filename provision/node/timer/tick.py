@@ -39,6 +39,7 @@ STAGES: Sequence[Sequence[Step]] = (
         Step("notify", "provision.node.notifications.watch:run", seconds=25, only_with=paths.NOTIFY_SETTINGS),
         Step("slurm", "provision.node.slurm.drain:synchronize", seconds=45, only_with=paths.SLURMD_ENVIRONMENT),
         Step("cordon", "provision.node.kubernetes.cordon:synchronize", seconds=45, only_with=paths.KUBERNETES_RECORD),
+        Step("pods", "provision.node.kubernetes.first_nodes:record", seconds=45, only_with=paths.KUBERNETES_ADMIN),
         Step("metrics", "provision.node.monitoring.collector:run", seconds=20, only_with=paths.MONITORING_RECORD),
         Step("alerts", "provision.node.monitoring.alerts:forward", seconds=20, only_with=paths.ALERT_FORWARDING),
     ),

@@ -306,6 +306,27 @@ def test_a_pod_that_is_replaced_on_another_node_does_not_go_on_without_its_outpu
     assert f"on the disk of {node}, so the job runs only there" in site.run("gpufab", "train", *flags, "--dry-run").text
 
 
+def test_nor_does_one_of_a_manifest_that_nobody_follows(site):
+    script = site.write("marking.py", f"open('ran', 'w').close(){HOLD}")
+    flags = ["--np", "1", "--launcher", "env", "--script", script, "--max-restarts", "1", "--name", "unattended"]
+    rendered = site.run("gpufab", "render", "job", *flags, "--output", "unattended", "--mount", "/shared:/shared:ro")
+    kubectl(site, "apply -f -", rendered.out)
+    pods = "pods -l job-name=unattended"
+    assert wait_until(lambda: objects(site, f"{pods} --field-selector status.phase=Running"), seconds=120)
+    node = kubectl(site, f"get {pods} -o jsonpath={{.items[0].spec.nodeName}}")
+    site.wait_for(node, "test -e /home/python_projects/outputs/unattended+gpufab/workdir/ran")
+    site.sh("node1", "systemctl start --no-block gpufab-health.service")
+    kubectl(site, "wait configmap/unattended-nodes --for=create --timeout=120s")
+    kubectl(site, f"cordon {node}")
+    try:
+        kubectl(site, f"delete {pods}")
+        kubectl(site, "wait job/unattended --for=condition=Failed --timeout=180s")
+    finally:
+        kubectl(site, f"uncordon {node}")
+    ran = "ls /home/python_projects/outputs/unattended+gpufab/workdir"
+    assert [name for name in site.names if "ran" in site.sh(name, f"{ran} || true").split()] == [node]
+
+
 def test_prune_leaves_only_the_volumes(site):
     site.run("gpufab", "jobs", "prune", "--days", "0", "--force")
     assert wait_until(lambda: not objects(site, "pods,jobs -A -l gpufab/job"), seconds=60)
