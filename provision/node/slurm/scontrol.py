@@ -9,6 +9,7 @@ from provision.shared import process
 
 FIX = "Check `systemctl status slurmctld` on the control node, and `systemctl status munge` on both."
 _SECONDS = 20
+_LISTING_SECONDS = 120  # for all the nodes of a large or busy cluster
 
 
 class NodeState(NamedTuple):
@@ -32,7 +33,7 @@ def _parse(block: str) -> NodeState:
 
 
 def _show(*names: str) -> list[NodeState]:
-    result = process.run(["scontrol", "--all", "show", "node", *names], _SECONDS)
+    result = process.run(["scontrol", "--all", "show", "node", *names], _SECONDS if names else _LISTING_SECONDS)
     listing = result.check("asking Slurm about the node", FIX)
     return [_parse(block) for block in re.split(r"(?m)^(?=NodeName=)", listing)[1:]]
 

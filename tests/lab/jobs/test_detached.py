@@ -129,7 +129,8 @@ def test_logs_are_capped_and_old_jobs_are_pruned(site):
     assert site.run("fab", "jobs", "prune", "--json").events[-1]["jobs"] == []
     site.run("fab", "jobs", "prune", "--days", "0", "--force")
     assert list(site.jobs()) == [running]
-    assert {line for name in site.names for line in site.sh(name, "ls /var/lib/gpufab/jobs").split()} == {running}
+    listing = "ls --ignore='0-agent-*' /var/lib/gpufab/jobs"  # that directory has the agent that wakes jobs at boot
+    assert {line for name in site.names for line in site.sh(name, listing).split()} == {running}
     assert not list((site.lab.shared / "outputs").glob(f"{job}*"))  # it wrote nothing
 
 
