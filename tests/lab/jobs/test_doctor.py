@@ -220,9 +220,11 @@ def test_a_training_link_that_is_down(site):
 def test_too_little_shared_memory(site):
     site.write("host_vars/node2.yml", "workspace_shm_size: 64m")
     try:
+        site.bootstrap("--roles", "policy")
         assert_first(doctor(site, "--skip", "speed"), ["node2"], "shm", "64 MB")
     finally:
         (site.folder / "host_vars/node2.yml").unlink()
+        site.bootstrap("--roles", "policy")
 
 
 @pytest.mark.heavy

@@ -90,7 +90,7 @@ def check_limits(nodes: Sequence[NodeReport]) -> Iterator[Finding]:
         torch = node.container["torch"]
         if shm < _RECOMMENDED_SHM_BYTES:
             cause = f"containers have {shm >> 20} MB of shared memory, too little for NCCL and data loaders"
-            fix = "Unset workspace_shm_size, or raise it to 1g or more."
+            fix = "Unset workspace_shm_size, or raise it to 1g or more, and run `gpufab bootstrap` (admins only)."
             yield Finding(names, "error" if shm < _MIN_SHM_BYTES else "warning", "shm", cause, fix)
         if node.facts["infiniband"] and 0 <= memlock < _MIN_MEMLOCK_BYTES:
             cause = f"ranks may lock only {memlock >> 10} kB of memory (memlock), too little for InfiniBand"
