@@ -35,17 +35,19 @@ class Gpu:
     address: str  # as in sysfs
 
 
-def plant_gpus(lab, name, count=2, *, driver="working", capture=None):
+def plant_gpus(lab, name, count=2, *, driver="working", capture=None, keeps_baseline=False):
     """Give a host `count` GPUs in place of any that it had. They outlast reboots.
 
     `capture` is "h100", "h200-mig", "rtx4080-desktop" or a path; None gives a made-up A100.
+    With `keeps_baseline`, the health check still expects the earlier GPUs.
     """
     assert driver in DRIVERS, f"driver must be one of {DRIVERS}"
     described = describe_gpus(capture, count, host=name)
     gpus = _as_gpus(described)
     _fill_bus(lab.host(name).pci, gpus, described, is_bound=driver in ("working", "mismatch"))
     _run(lab, name, ["sh", "-c", f"rm -rf {_STATE} /usr/bin/nvidia-smi {LIBCUDA} /dev/nvidia*"])
-    _run(lab, name, ["rm", "-rf", "/var/lib/gpufab/health"])  # or the health check would miss the earlier GPUs
+    if not keeps_baseline:
+        _run(lab, name, ["rm", "-rf", "/var/lib/gpufab/health"])
     if gpus and driver != "missing":
         _install_driver(lab, name, described, driver, mig_lines(capture))
     # The toolkit's own service does this when the real driver changes.

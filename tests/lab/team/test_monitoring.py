@@ -121,12 +121,12 @@ def test_a_reboot_gives_no_alert_and_a_dead_node_and_a_lost_gpu_reach_the_receiv
 
     admin.lab.power_off("node3")
     try:
-        plant_gpus(admin.lab, "node2", 1)
+        plant_gpus(admin.lab, "node2", 1, keeps_baseline=True)
         check_health(admin, "node2")
         await_alert(admin, "NodeDown", "node3")
         await_alert(admin, "GpuLost", "node2")
     finally:
-        plant_gpus(admin.lab, "node2", 2)
+        plant_gpus(admin.lab, "node2", 2, keeps_baseline=True)
         admin.lab.power_on("node3")
         clear_xids(admin.lab, "node2")  # and the quarantine for its missing GPU
     await_alert(admin, "NodeDown", "node3", "resolved")

@@ -111,6 +111,7 @@ def test_a_job_that_may_restart_moves_off_a_removed_node_by_itself(admin):
 def test_a_node_that_missed_the_removal_ends_the_sessions_at_its_next_bootstrap(admin):
     hold_nodes_session(admin, "node3", "node2")
     with readmitted_afterwards(admin, "node3"):
+        admin.sh("node1", "systemctl stop gpufab-health.timer gpufab-health.service")  # or it would bring the removal
         admin.keep_hosts("node1", "node3")
         try:
             admin.run("gpufab", "remove", "node3")
