@@ -101,4 +101,4 @@ def test_run_leaves_nothing_behind_at_its_time_limit_or_at_ctrl_c(site):
     assert "node[1-3] (3 nodes): interrupted" in site.finish(process, 130).out
     for name in site.names:
         site.wait_for(name, "! pgrep -xf 'sleep 4321'")
-    assert "sudo" in site.run("gpufab", "run", "-b", "-u", "alice", "true", code=1).out
+    assert "alice has no sudo rights" in site.run("gpufab", "run", "-b", "-u", "alice", "true", code=1).err
