@@ -209,12 +209,13 @@ def test_round_trips_do_not_grow_with_the_number_of_resources(site, monkeypatch)
     site.configure(cluster_roles=["many"])
     path = site.folder / "inventory.yml"
     site.keep_hosts("node1")
-    trips = set()
+    trips = []
     for count in (1, 40):
         site.add_role("many", MANY.format(count=count))
         for changes in (6 * count, 0):
             turns.clear()
             summary = bootstrap(inventory.load(path), Access(), Options(), lambda event: None)
             assert (summary.nodes["node1"].changed, summary.nodes["node1"].failed) == (changes, 0)
-            trips.add(turns.count("speak"))
-    assert trips == {6}  # start sudo, its password, the agent, facts, the sources, and the one phase
+            trips.append(turns.count("speak"))
+    # Start sudo, its password, the agent, facts, the sources, and the one phase. At first, no agent is stored.
+    assert trips == [7, 6, 6, 6]
