@@ -7,7 +7,7 @@ import time
 import pytest
 
 from provision.config.shipped import TRAINER
-from tests.gpu import torch_checks
+from tests.gpu import explain_checks, nccl_checks, torch_checks
 from tests.gpu.runner import Runner
 
 pytestmark = [
@@ -16,7 +16,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("check", torch_checks.ALL)
+@pytest.mark.parametrize("check", [*torch_checks.ALL, *nccl_checks.ALL, *explain_checks.HANGS])
 def test_the_checks_for_a_gpu_pass_on_the_cpu(venv, tmp_path, check):
     assert check(Runner(venv / "bin/python", "cpu", tmp_path, time.monotonic() + 900))
 

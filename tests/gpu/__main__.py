@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+import unittest
 from pathlib import Path
 
 from tests.gpu import driver_checks, explain_checks, nccl_checks, torch_checks
@@ -33,6 +34,8 @@ def outcome(check, *arguments):
     """The result and the detail for the table. A failure's traceback goes to stderr."""
     try:
         return "passed", check(*arguments)
+    except unittest.SkipTest as reason:
+        return "skipped", str(reason)
     except Exception as error:
         traceback.print_exc()
         return "FAILED", " ".join(repr(error).split())[-160:]
@@ -65,7 +68,7 @@ def main():
     print("| Check | Result | Detail |\n|---|---|---|")
     for row in rows:
         print("| " + " | ".join(cell.replace("|", "/") for cell in row) + " |")
-    return 0 if all(result == "passed" for _, result, _ in rows) else 1
+    return 1 if any(result == "FAILED" for _, result, _ in rows) else 0
 
 
 if __name__ == "__main__":

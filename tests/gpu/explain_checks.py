@@ -27,8 +27,10 @@ list(torch.utils.data.DataLoader([1], num_workers=1, multiprocessing_context="fo
 """,
 }
 JOIN = """
-dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", 600))))
-rank, tensor = dist.get_rank(), torch.ones(1 << 20, device="cuda")
+device = "cuda" if int(os.environ["GPUFAB_GPUS"]) else "cpu"
+backend = {"cuda": "nccl", "cpu": "gloo"}[device]
+dist.init_process_group(backend, timeout=datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", 600))))
+rank, tensor = dist.get_rank(), torch.ones(1 << 20, device=device)
 dist.all_reduce(tensor); tensor.sum().item()
 """
 LATE_RANK = "if rank: time.sleep(12); os._exit(0)\ndist.all_reduce(tensor); tensor.sum().item(); time.sleep(30)"
@@ -40,9 +42,9 @@ NCCL_FAILURES = {
 }
 READY = "open(f'ready-{rank}', 'w').write(str(os.getpid()))\n"
 DDP = """
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512).cuda())
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512).to(device))
 def step():
-    loss = model(torch.ones(8, 512, device="cuda")).sum()
+    loss = model(torch.ones(8, 512, device=device)).sum()
     loss.backward()
     model.module.weight.grad.sum().item()
 step(); step(); step()
@@ -97,10 +99,12 @@ def two_ranks(runner, code):
     with tempfile.TemporaryDirectory() as root:
         container = Container(Path(root))
         (container.work / "program.py").write_text(IMPORTS + JOIN + code)
+        container.hide_other_processes()
         try:
             container.serve()
+            path = f"{runner.interpreter.parent}:{os.environ['PATH']}"
             for env in runner.environments(2):
-                container.start("rank.py", command=["program.py"], **{**env, "GPUFAB_HOME": root})
+                container.start("rank.py", command=["program.py"], **{**env, "GPUFAB_HOME": root, "PATH": path})
             wait_until(lambda: len(list(container.work.glob("ready-*"))) == 2)
             yield container
         finally:
@@ -143,4 +147,5 @@ def healthy(runner):
     return "no finding"
 
 
-ALL = (cuda_failures, nccl_failures, late_rank, mismatch, healthy)
+HANGS = (late_rank, mismatch, healthy)  # these also run on the CPU, under Gloo
+ALL = (cuda_failures, nccl_failures, *HANGS)

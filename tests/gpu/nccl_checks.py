@@ -1,15 +1,18 @@
-"""The bundled programs under NCCL, with ranks that share the GPU. Each check's docstring is its title."""
+"""The bundled programs under NCCL, with ranks that share the GPU. Each check's docstring is its title.
 
-import importlib.util
+Like those of torch_checks.py, they also run on the CPU, under Gloo.
+"""
+
 import re
+import unittest
 
 from provision.config.shipped import TRAINER
 from tests.gpu.runner import records
 
 BURN_IN_LINKS = """
-import os, burn_in
-burn_in.WORKLOADS["cuda"].message_bytes[:] = [1 << 20]
-burn_in.run_all_reduces(burn_in.open_device("cuda", 0), burn_in.Place(os.environ["GPUFAB_NODE"], 0))
+import os, sys, burn_in
+burn_in.WORKLOADS[sys.argv[1]].message_bytes[:] = [1 << 20]
+burn_in.run_all_reduces(burn_in.open_device(sys.argv[1], 0), burn_in.Place(os.environ["GPUFAB_NODE"], 0))
 """
 
 
@@ -36,8 +39,8 @@ def torchrun(runner):
 
 def lightning(runner):
     """The Lightning example, with two ranks"""
-    if not importlib.util.find_spec("lightning"):
-        return "not run, since Lightning is not installed"
+    if runner.run(["-c", "import lightning"], None).returncode:
+        raise unittest.SkipTest("Lightning is not installed")
     output = runner.python(TRAINER / "lightning_ddp.py", ranks=2)
     first, second = weights(output)
     assert first == second
@@ -48,14 +51,16 @@ def probe(runner):
     """Doctor's all-reduce between three ranks, and the line that shows NCCL's use of TCP"""
     output = runner.python(TRAINER / "allreduce.py", "--pairs", ranks=3, NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT")
     (result,) = records(output, "allreduce")
-    assert (result["backend"], len(result["ranks"]), len(result["pairs"])) == ("nccl", 3, 3), result
+    assert (result["backend"], len(result["ranks"]), len(result["pairs"])) == (runner.backend, 3, 3), result
+    if runner.device == "cpu":
+        return "Gloo"
     assert "NCCL INFO Using network Socket" in output, output
     return re.search(r"NCCL version [\d.]+", output)[0]
 
 
 def burn_in(runner):
     """Burn-in's all-reduces between three ranks"""
-    found = records(runner.python("-c", BURN_IN_LINKS, ranks=3), "burn-in")
+    found = records(runner.python("-c", BURN_IN_LINKS, runner.device, ranks=3), "burn-in")
     measured = [(record["scope"], record["correct"]) for record in found if record["record"] == "all-reduce"]
     assert sorted(measured) == [("all", True), *[("pair", True)] * 3, ("rail", True)], found
     return "all sums right"

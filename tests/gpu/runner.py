@@ -30,6 +30,10 @@ class Runner:
     directory: Path
     deadline: float
 
+    @property
+    def backend(self):
+        return {"cuda": "nccl", "cpu": "gloo"}[self.device]
+
     def environments(self, count):
         """One for each of `count` nodes with one rank.
 

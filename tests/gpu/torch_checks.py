@@ -44,7 +44,7 @@ def benchmark(runner):
 def allreduce(runner):
     """The all-reduce probe, with one rank"""
     (result,) = records(runner.python(TRAINER / "allreduce.py"), "allreduce")
-    assert result["backend"] == {"cuda": "nccl", "cpu": "gloo"}[runner.device], result
+    assert result["backend"] == runner.backend, result
     return result["backend"]
 
 

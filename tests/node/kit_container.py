@@ -29,6 +29,17 @@ class Container:
         (root / "key/secrets.json").write_text(json.dumps({"secrets": {"TOKEN": "hush-hush"}}))
         (root / "key/sources.env").touch()
 
+    def edit(self, name, old, new):
+        path = self.root / "kit" / name
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    def hide_other_processes(self):
+        """From the reader of stacks, as a real container does."""
+        (self.work / self.root.name).touch()
+        is_inside = f"os.path.exists('/proc/' + name + '/cwd/{self.root.name}')"
+        self.edit("stack_reader.py", "if name.isdigit()]", f"if name.isdigit() and {is_inside}]")
+
     def start(self, program, *flags, command, grace=60, **env):
         job = {"command": command, "env": {"GPUFAB_JOB": "j1"}, "each_rank": [], "grace": grace, "ranks": 1}
         (self.root / "kit/job.json").write_text(json.dumps({**job, "held_ranks": 0, "gpus": 0, "rdma_ports": None}))

@@ -58,14 +58,11 @@ def container(monkeypatch):
     with tempfile.TemporaryDirectory() as root:
         container = Container(Path(root))
         (container.work / "program.py").write_text(PROGRAM)
-        # A real container shows no other processes.
-        (container.work / container.root.name).touch()
-        is_inside = f"os.path.exists('/proc/' + name + '/cwd/{container.root.name}')"
-        edit(container, "stack_reader.py", "if name.isdigit()]", f"if name.isdigit() and {is_inside}]")
-        edit(
-            container, "stack_sampler.py", "seconds=8, interval=0.5, timeout=1", "seconds=0.5, interval=0.1, timeout=30"
+        container.hide_other_processes()
+        container.edit(
+            "stack_sampler.py", "seconds=8, interval=0.5, timeout=1", "seconds=0.5, interval=0.1, timeout=30"
         )
-        edit(container, "stack_sampler.py", "timeout=0.2", "timeout=30")
+        container.edit("stack_sampler.py", "timeout=0.2", "timeout=30")
         (container.root / "logs/1").symlink_to(".")
         monkeypatch.setattr(stacks.paths, "running_job", lambda _: root)
         monkeypatch.setattr(stacks.paths, "job", lambda _: root)
@@ -78,12 +75,6 @@ def container(monkeypatch):
             with contextlib.suppress(OSError):
                 if os.readlink(cwd) == str(container.work):
                     os.kill(int(cwd.parent.name), signal.SIGKILL)
-
-
-def edit(container, name, old, new):
-    path = container.root / "kit" / name
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 def start(container, *command, program="rank.py", **env):
@@ -119,7 +110,7 @@ def test_a_rank_is_read_without_being_interrupted(container, function, line):
 
 
 def start_holding_the_gil(container, first_line):
-    edit(container, "stack_sampler.py", "seconds=0.5, interval=0.1, timeout=30", "seconds=0, interval=0, timeout=0.7")
+    container.edit("stack_sampler.py", "seconds=0.5, interval=0.1, timeout=30", "seconds=0, interval=0, timeout=0.7")
     start(container, "-c", f"import program, signal; {first_line}; program.holds_the_gil()")
     wait_until(lambda: take()[0]["holds_gil"])
 
@@ -132,7 +123,7 @@ def test_a_rank_that_keeps_the_gil_is_read_without_calling_its_handlers(containe
 
 def test_a_rank_whose_threads_run_on_is_not_signalled(container):
     """Starving the hook is a matter of chance, so a thread that waits for the GIL is made to seem to run as well."""
-    edit(container, "stack_reader.py", "thread_ticks(self._pid, thread)", "time.monotonic_ns()")
+    container.edit("stack_reader.py", "thread_ticks(self._pid, thread)", "time.monotonic_ns()")
     start_holding_the_gil(container, "import threading as t; t.Thread(target=exec, args=['while 1: pass']).start()")
     assert [take()[0].get("stacks") for _ in range(3)] == [[]] * 3
 
@@ -210,7 +201,7 @@ def test_a_rank_that_has_exited_is_reported(container):
 
 
 def test_a_hook_that_fails_is_silent_and_the_users_sitecustomize_still_runs(container):
-    edit(container, "stacks/gpufab_stacks.py", "_DUMP_SIGNAL = 59", "_DUMP_SIGNAL = 999")
+    container.edit("stacks/gpufab_stacks.py", "_DUMP_SIGNAL = 59", "_DUMP_SIGNAL = 999")
     (container.work / "sitecustomize.py").write_text("print('mine')")
     start(container, "program.py", "sleeps", PYTHONPATH=str(container.work))
     assert container.log("rank-3").splitlines()[-1:] == ["mine"]
