@@ -13,7 +13,7 @@ START = {
 RULES = {"ufw": "ufw status", "firewalld": "firewall-cmd --list-all-zones; firewall-cmd --permanent --list-all-zones"}
 DRIFT = {
     "ufw": f"iptables -D ufw-user-input -s {NET}.12 -j ACCEPT",
-    "firewalld": 'firewall-cmd --remove-rich-rule="$(firewall-cmd --list-rich-rules | grep 0.12)"',
+    "firewalld": f'firewall-cmd --remove-rich-rule="$(firewall-cmd --list-rich-rules | grep -F {NET}.12)"',
 }
 LISTEN = "systemd-run python3 -m http.server --directory /var/empty 7000"
 FAST = "10.99.0"  # a second network, for training
