@@ -18,11 +18,18 @@ if TYPE_CHECKING:
 _UNREACHABLE_FIX = (
     "Check that the registry's node is up and its port open, then run `gpufab bootstrap` (admins only) on all nodes."
 )
+_COLLECTION_PAUSES = (1, 2, 4, 8, 16)
 
 
 def pull(reference: str, say: Callable[[str], None], abandon: threading.Event) -> None:
+    """containerd resumes a layer that arrived spoilt in an earlier pull, until its garbage collector has run."""
     argv = ["docker", "--config", paths.DOCKER_LOGIN, "pull", reference]
-    process.stream(argv, say, abandon=abandon).check(f"pulling {reference}", _UNREACHABLE_FIX)
+    result = process.stream(argv, say, abandon=abandon)
+    for seconds in _COLLECTION_PAUSES:
+        if not (result.code and "unexpected commit digest" in result.tail()) or abandon.wait(seconds):
+            break
+        result = process.stream(argv, say, abandon=abandon)
+    result.check(f"pulling {reference}", _UNREACHABLE_FIX)
 
 
 def push(tag: str, say: Callable[[str], None], abandon: threading.Event) -> None:
