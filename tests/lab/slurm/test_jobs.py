@@ -278,5 +278,8 @@ def test_an_inventory_with_only_a_login_node_is_enough_and_unshared_storage_is_n
 
 def test_a_node_that_cannot_see_the_jobs_directory_is_named(alice):
     alice.configure(**alice.settings, train_backend="slurm", train_slurm_dir="~/local")
-    end = gpufab(alice, "train", *TWO_NODES, *NO_IMAGE, "--command", "true", "--json", code=1).events[-1]
+    try:
+        end = gpufab(alice, "train", *TWO_NODES, *NO_IMAGE, "--command", "true", "--json", code=1).events[-1]
+    finally:
+        alice.configure(**alice.settings)
     assert end["message"].startswith("node2 cannot see /home/alice/local"), end
