@@ -138,3 +138,10 @@ def test_the_new_node_of_a_moved_pod_has_no_outputs(cluster):
     cluster.add(cluster.build(np="1"), has_ended=False, phase="Running")
     cluster.items[0]["metadata"]["annotations"][NODES] = "0=node2"
     assert [job.nodes for job in find_jobs(cluster)] == [["node2"]]
+
+
+def test_a_job_that_failed_with_nobody_attached_names_its_moved_pod(cluster):
+    cluster.add(cluster.build(np="1"))
+    cluster.items[0]["metadata"]["annotations"][NODES] = "0=node2"
+    (job,) = find_jobs(cluster)
+    assert (job.outcome.code, job.outcome.message.endswith("on the disk of node2")) == (1, True)

@@ -90,14 +90,8 @@ def _unscheduled(pod: Pod, event: Object, timeout: int, waits: bool) -> PendingR
 
 
 def _left_output_behind(job: JobStatus, pod: Pod) -> Iterator[PendingReason]:
-    """A pod that is replaced on another node would start from nothing."""
-    if not (job.record.get("has_local_output") and pod.trains and pod.node):
-        return
-    first = job.first_nodes.get(pod.index, pod.node)
-    if pod.node != first:
-        cause = f"pod {pod.name} is on {pod.node}, but replaces one whose outputs are on the disk of {first}"
-        fix = "Start the job again with the same --output, or keep its outputs on a shared volume."
-        yield PendingReason(f"moved {pod.name}", cause, fix, 0, pod.node)
+    if failure := job.moved_failure(pod):
+        yield PendingReason(f"moved {pod.name}", failure.message, failure.fix, 0, pod.node)
 
 
 def _futile_restart(pod: Pod, launcher: str) -> Iterator[PendingReason]:

@@ -246,8 +246,18 @@ class JobStatus:
         failures = filter(None, (pod.failure(self.record["launcher"]) for pod in pods))
         return sorted(failures, key=lambda pair: (pair[0], pair[1].at))
 
+    def moved_failure(self, pod: Pod) -> Outcome | None:
+        """A pod that is replaced on another node would start from nothing, so it does not run the job."""
+        first = self.first_nodes.get(pod.index, pod.node)
+        if not (self.record.get("has_local_output") and pod.trains and pod.node) or pod.node == first:
+            return None
+        cause = f"pod {pod.name} is on {pod.node}, but replaces one whose outputs are on the disk of {first}"
+        fix = "Start the job again with the same --output, or keep its outputs on a shared volume."
+        return Outcome("failed", 1, cause, pod.node, fix=fix)
+
     def first_failure(self) -> Outcome | None:
-        return next((outcome for _, outcome in self._failures(self.pods)), None)
+        moved = [failure for pod in self.pods if (failure := self.moved_failure(pod))]
+        return next(iter(moved or [outcome for _, outcome in self._failures(self.pods)]), None)
 
     def _overlooked_failure(self) -> Outcome | None:
         """A failure that the operator overlooks: DLRover needs only one worker to succeed, Kubeflow only the Master."""
