@@ -225,6 +225,6 @@ def test_a_node_that_comes_back_without_its_gpus_stops_the_roll(site):
     assert [result["node"] for result in done.results("blocked")] == ["node3", "node4", "node1"]
     assert (steps(site), list(drains(site))) == (in_turn(2), ["node2"])
 
-    site.sh("node2", f"echo working > {DRIVER}")
+    site.sh("node2", f"echo working > {DRIVER}; systemctl restart nvidia-standin")  # which makes its device nodes
     site.run("gpufab", "upgrade", "--limit", "node2")
     assert (steps(site), drains(site)) == ([], {})
