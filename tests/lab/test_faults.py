@@ -49,7 +49,7 @@ ExecStart=sleep infinity
 WantedBy=multi-user.target
 """
 # Files whose content differs on every install. Their presence, owner and mode are still compared.
-# The policy's two files are compared without their time of writing, the host keys, and the ids that those give.
+# The policy's two files are compared without the host keys, and the ids, serial and time that change with those.
 RANDOM = (
     "ssh_host_|ssh_known_hosts|authorized_keys|ed25519|machine-id|shadow|/etc/gpufab/registry/|config.json|ca.crt|key.json"
     "|/var/lib/gpufab/.*json|ld.so.cache|/etc/gpufab/(policy|node).json"
@@ -59,7 +59,7 @@ places='/etc /root /usr/local /home/python_projects /var/lib/gpufab -path /var/l
 find $places ! -path '/root/.docker/*/*' -printf '%p %y %u:%g %m %l\\n'
 find $places -type f -print | grep -vE '{RANDOM}' | xargs md5sum
 for file in /etc/gpufab/policy.json /etc/gpufab/node.json; do
-    echo $file $(grep -vE '"(written|id|cluster)":| AAAA' $file)
+    echo $file $(grep -vE '"(written|serial|id|cluster)":| AAAA' $file)
 done
 dpkg-query -W -f '${{Package}} ${{Version}} ${{Status}}\\n'; dpkg --audit
 for unit in ssh docker demo gpufab-workspace; do echo $unit $(systemctl is-enabled $unit); done
