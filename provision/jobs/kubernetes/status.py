@@ -248,8 +248,10 @@ class JobStatus:
 
     def moved_failure(self, pod: Pod) -> Outcome | None:
         """A pod that is replaced on another node would start from nothing, so it does not run the job."""
+        if not (self.record.get("has_local_output") and pod.trains and pod.node):
+            return None
         first = self.first_nodes.get(pod.index, pod.node)
-        if not (self.record.get("has_local_output") and pod.trains and pod.node) or pod.node == first:
+        if pod.node == first:
             return None
         cause = f"pod {pod.name} is on {pod.node}, but replaces one whose outputs are on the disk of {first}"
         fix = "Start the job again with the same --output, or keep its outputs on a shared volume."
