@@ -6,7 +6,6 @@ import io
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import zipfile
@@ -15,23 +14,14 @@ from pathlib import Path
 _CONTAINER_PATHS = re.compile(rb"(?<![\w./-])(?=/gpufab/|/workspace\b|/dev/termination-log)")
 
 
-def free_port(count=3):
-    """The first of `count` free ones in a row."""
-    while True:
-        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as stack:
-            first = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
-
-
 class Pod:
     """`env` is what the cluster would give it. Every start is a new container, with the same volumes."""
 
     def __init__(self, root, objects, env, secrets):
         self.root, self._processes = root, []
         spec = objects[-1]["spec"]
-        template = spec.get("template") or spec["pytorchReplicaSpecs"]["Master"]["template"]
+        replicas = {**spec.get("pytorchReplicaSpecs", {}), **spec.get("replicaSpecs", {})}
+        template = (replicas.get("Master") or replicas.get("worker") or spec)["template"]
         (main,) = template["spec"]["containers"]
         for directory in ("/dev", *(mount["mountPath"] for mount in main["volumeMounts"])):
             Path(f"{root}{directory}").mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -14,7 +15,8 @@ from provision.jobs.kubernetes import status
 from provision.lab.waiting import wait_until
 from provision.shared import loader
 from provision.shared.jobs import stored
-from tests.standins.pods import Pod, free_port
+from tests.ports import free_port
+from tests.standins.pods import Pod
 from tests.standins.wheels import write_wheel
 from tests.unit.test_jobs import offers, spec  # noqa: F401
 from tests.unit.test_render import IMAGE, REPOSITORY, gpufab  # noqa: F401
@@ -292,3 +294,17 @@ def test_a_new_launcher_takes_two_files_and_runs_in_pods_that_end_with_its_drive
     rendered = with_new_launcher("from provision.cli.main import main; main()", "render", "job", *ON_CPUS, *flags)
     first, second = make_pods(json.loads(rendered)["objects"], 2)
     assert (second.wait(), first.wait()) == ((0, ""), (0, "hello from 4 ranks\n"))
+
+
+@pytest.mark.parametrize(("kind", "number"), [("job", "JOB_COMPLETION_INDEX"), ("elasticjob", "NODE_RANK")])
+def test_a_pod_does_not_start_away_from_the_outputs_of_the_one_it_replaces(gpufab, tmp_path, kind, number):  # noqa: F811
+    (tmp_path / "train.py").touch()
+    flags = ("--np", 2, "--per-node", 1, "--script", "train.py")
+    objects = json.loads(gpufab("render", kind, *ON_CPUS, *flags).out)["objects"]
+    env = {number: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    with closing(Pod(tmp_path / "pod", objects, env, {})) as pod:
+        (pod.root / "gpufab/nodes").mkdir(exist_ok=True)
+        (pod.root / "gpufab/nodes/0").write_text("node1")
+        (pod.root / "gpufab/nodes/1").write_text("node2")
+        code, log = pod.start().wait()
+    assert (code, "outputs are on the disk of node2" in log) == (127, True), log

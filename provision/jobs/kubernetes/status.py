@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from provision.jobs.kubernetes.client import Client
@@ -179,7 +180,7 @@ class JobStatus:
     def has_host_path_output(self) -> bool:
         return bool(self.record.get("storage", "").startswith("/"))
 
-    @property
+    @cached_property
     def first_nodes(self) -> dict[int, str]:
         return first_nodes(self.holder)
 

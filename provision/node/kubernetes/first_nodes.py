@@ -31,7 +31,12 @@ def record() -> None:
     if not pods:
         return
     selector = f"--selector={JOB_LABEL} in ({','.join(job for _, job in pods)})"
+    failures = []
     for holder in kubectl.get("configmaps", "--all-namespaces", selector):
         if RECORD in holder["metadata"].get("annotations", {}):
-            with contextlib.suppress(GpufabError):  # it was just deleted, or is damaged. The others still count
+            try:
                 record_first_nodes(kubectl.admin, holder, pods.get(_job_of(holder), ()))
+            except GpufabError as error:
+                failures.append(f"{'/'.join(_job_of(holder))}: {error.cause}")
+    if failures:
+        raise GpufabError(f"cannot record where these jobs' pods run: {'; '.join(failures)}")

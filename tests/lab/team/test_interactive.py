@@ -24,6 +24,7 @@ from provision.lab import debian
 from provision.lab.cache import cached
 from provision.lab.handle import silently
 from tests.lab.harness import read_until
+from tests.ports import free_port
 
 DEBUGGED = """
 import os
@@ -86,11 +87,6 @@ class Screen:
 
     def code(self):
         return self.process.wait(60)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def fetch(port, path="/"):
