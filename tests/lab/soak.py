@@ -189,7 +189,7 @@ def under_gpufab(site, most_seconds):
     faults = list(run.faults(most_seconds))
     steps = list(run.steps())
     hits = [fault for fault in faults if fault.hit_the_run]
-    assert len(faults) == len(KINDS) >= 20
+    assert len(faults) == len(KINDS) >= 20, site.run("gpufab", "logs", job, code=None).out
     assert all(fault.seconds for fault in hits)
     (xid,) = (fault for fault in faults if fault.kind == "xid")
     after_xid = [step for step in steps if step.process_began > xid.time]
