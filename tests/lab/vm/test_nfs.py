@@ -107,7 +107,7 @@ class TestCluster:
         site.sh("node2", "touch /shared/go")
         site.finish(process)
         assert site.jobs()[job]["state"] == "succeeded"
-        site.wait_for("node1", "rm /shared/go")
+        site.wait_for("node1", "touch /shared/after-reboot")
 
     def test_jobs_and_the_workspace_never_see_the_disk_beneath_a_missing_mount(self, site):
         site.sh("node1", "docker stop -t 0 horovod-env; umount /shared")
