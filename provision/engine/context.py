@@ -129,7 +129,7 @@ class RunContext:
                 raise
             session = self._open_with_python(name, self._python_for(name, missing.files))
         if will_change:
-            session.keep_alive()
+            session.keep_alive(sessions=len(self.fleet.logins))
         run_options: RunSettings = {
             "check": self._check,
             "force": self._force,

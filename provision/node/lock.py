@@ -40,7 +40,7 @@ def take(link: Link, operator: str, timeout: float) -> IO[str]:
                 raise Deferred(file.read())
         if waited > 3 * wire.HEARTBEAT_SECONDS and not has_notified:
             has_notified = True
-            link.send({"type": "notice", "text": f"waiting for an interrupted run to finish: {file.read()}"})
+            link.send({"type": "notice", "text": f"waiting for a run that may have been interrupted: {file.read()}"})
         time.sleep(0.1)
     file.truncate(0)
     file.write(f"{operator}, since {time.strftime('%Y-%m-%d %H:%M:%S %Z')} (pid {os.getpid()} on the node)")

@@ -23,7 +23,15 @@ from provision.ssh.handshake import Connection
 
 R = TypeVar("R")
 
+_HEARTBEATS_PER_SECOND = 100  # of all sessions together
+
 _log = logging.getLogger(__name__)
+
+
+def heartbeat_interval(sessions: int, silence_timeout: int) -> float:
+    """A run on more hosts also lasts longer, so at a fixed interval its heartbeats would grow with their square."""
+    wanted = min(sessions / _HEARTBEATS_PER_SECOND, silence_timeout / 6)
+    return max(wanted, wire.HEARTBEAT_SECONDS)
 
 
 class Session:
@@ -94,11 +102,12 @@ class Session:
             frame: frames.Frame | bytes = wire.read_frame(self._channel.recv)
         return frame
 
-    def keep_alive(self) -> None:
+    def keep_alive(self, sessions: int = 1) -> None:
         """Send heartbeats, by which an agent that holds a lock knows that its controller is still there."""
+        interval = heartbeat_interval(sessions, self._silence_timeout)
 
         def beat() -> None:
-            while not self._closed.wait(wire.HEARTBEAT_SECONDS):
+            while not self._closed.wait(interval):
                 with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
                     self._send(wire.message_frame(frames.HEARTBEAT))
 
