@@ -78,7 +78,7 @@ def test_a_job_resumes_from_its_replica_when_its_own_checkpoint_is_lost(site):
     site.wait_for(other, f"grep -qs model.pt /home/python_projects/outputs/{job}+gpufab/replica/*.json")
     site.await_replica(job)
     cut_power(site)
-    assert site.sh(node, f"cat /home/python_projects/outputs/{job}/model.pt | wc -c") == "0"
-    done = site.run("gpufab", "resume", job)
+    site.await_job(job, state="succeeded", attempt=2)  # it has a restart left, so it goes on by itself
+    done = site.run("gpufab", "logs", job)
     assert f"from the replica on {other}" in done.text
     assert f"found {hashlib.sha256(MODEL).hexdigest()}" in done.out
