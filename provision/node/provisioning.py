@@ -12,7 +12,7 @@ from provision.node.link import Link
 from provision.node.state import State
 from provision.node.system import boot
 from provision.node.usage import LEDGER_DIRECTORY
-from provision.shared import disk, paths
+from provision.shared import disk, paths, wire
 from provision.shared.errors import GpufabError
 from provision.shared.protocol.provisioning import (
     Applied,
@@ -58,7 +58,7 @@ class Requests(Provisioning):
     def facts(self, files: Sequence[str], run_options: RunSettings, timeout: int) -> NodeState:
         from provision.node.machine import Machine, RunOptions
 
-        self._link.heartbeat_interval_seconds = timeout / 6
+        self._link.heartbeat_interval_seconds = timeout / wire.HEARTBEATS_PER_TIMEOUT
         if run_options["operator"]:
             self._cleanup.enter_context(lock.take(self._link, run_options["operator"], timeout))
             self._cleanup.callback(_copy_usage_if_nodes_changed, _policy_nodes())

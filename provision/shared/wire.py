@@ -8,6 +8,7 @@ from typing import Any, Callable, Mapping
 
 _HEADER = struct.Struct("!cI")
 HEARTBEAT_SECONDS = 2
+HEARTBEATS_PER_TIMEOUT = 6  # a side that slows its heartbeats still sends this many in the silence timeout
 
 
 def message_frame(message: Mapping[str, object]) -> bytes:

@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 def heartbeat_interval(sessions: int, silence_timeout: int) -> float:
     """A run on more hosts also lasts longer, so at a fixed interval its heartbeats would grow with their square."""
-    wanted = min(sessions / _HEARTBEATS_PER_SECOND, silence_timeout / 6)
+    wanted = min(sessions / _HEARTBEATS_PER_SECOND, silence_timeout / wire.HEARTBEATS_PER_TIMEOUT)
     return max(wanted, wire.HEARTBEAT_SECONDS)
 
 

@@ -20,6 +20,7 @@ from provision.jobs.ssh.shell_stream import DetachKeys
 from provision.shared.errors import InputError
 from provision.shared.jobs.record import Message
 from provision.shared.jobs.spec import INTERACTIVE
+from tests.ports import free_port
 
 
 @pytest.fixture
@@ -104,8 +105,7 @@ def test_only_new_messages_are_shown_even_if_their_text_is_old():
 
 
 def test_a_busy_port_is_refused_and_the_others_are_released():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free = probe.getsockname()[1]
+    free = free_port()
     with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(InputError, match="LOCAL:6006"):
         Forwarder(Mock(), [(free, 8888), (busy.getsockname()[1], 6006)])
     socket.create_server(("127.0.0.1", free)).close()
