@@ -1,6 +1,6 @@
-"""Large values that every node is sent, such as a list with a line for each node. They are encoded only once.
+"""Values that every node is sent, such as a list with a line for each node. They are examined only once.
 
-A request has only such a value's digest. A node that lacks the value asks for it: see provision/node/common_values.py.
+A request has only a large value's digest. A node that lacks the value asks for it: see provision/node/common_values.py.
 """
 
 import hashlib
@@ -47,11 +47,11 @@ class _Mapping(CommonValue, dict[str, Any]):
 def common(name: str, value: T) -> T:
     """Return an equal value, for a field of every node's resource. It must not be changed, or hold a secret.
 
-    Nodes keep the latest value of each `name` in a file of that name.
+    Nodes keep the latest large value of each `name` in a file of that name.
     """
     encoded = json.dumps(value, separators=(",", ":")).encode()
     has_placeholder = b"\\u0000" in encoded
-    if len(encoded) < MIN_BYTES or has_placeholder:
+    if has_placeholder:
         return value
     marked: CommonValue = {str: _Text, list: _List, dict: _Mapping}[type(value)](value)
     marked.name, marked.digest, marked.encoded = name, hashlib.sha256(encoded).hexdigest(), encoded
@@ -65,8 +65,12 @@ class Offered:
         self._by_digest: dict[str, CommonValue] = {}
 
     def by_reference(self, item: Mapping[str, Any]) -> Json:
-        """Return the request's item, with a name and a digest in place of each common value."""
-        values = {field: value for field, value in item["fields"].items() if isinstance(value, CommonValue)}
+        """Return the request's item, with a name and a digest in place of each large common value."""
+        values = {
+            field: value
+            for field, value in item["fields"].items()
+            if isinstance(value, CommonValue) and len(value.encoded) >= MIN_BYTES
+        }
         if not values:
             return dict(item)
         self._by_digest.update({value.digest: value for value in values.values()})

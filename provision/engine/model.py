@@ -35,7 +35,7 @@ def find_placeholder(value: object) -> re.Match[str] | None:
     if not isinstance(value, (list, tuple)):
         return None
     # Strings are filtered first for speed, because a list may have a line for each node.
-    candidates = [item for item in value if not isinstance(item, str) or "\0" in item]
+    candidates = (item for item in value if not isinstance(item, str) or "\0" in item)
     return next(filter(None, map(find_placeholder, candidates)), None)
 
 

@@ -137,11 +137,16 @@ def test_planning_one_more_node_makes_no_more_calls_in_a_larger_cluster(planner)
     def count_calls(size):
         cluster, plan = planner(size)
         cluster = cluster.remembering()
-        plan(cluster, cluster.nodes[1])
+
+        def prepare_to_send(node):
+            for step in plan(cluster, node):
+                find_placeholder(vars(step.item))
+
+        prepare_to_send(cluster.nodes[1])
         calls = []
         sys.setprofile(lambda *_: calls.append(None))
         try:
-            plan(cluster, cluster.nodes[-1])
+            prepare_to_send(cluster.nodes[-1])
         finally:
             sys.setprofile(None)
         return len(calls)
