@@ -22,6 +22,10 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
+# DDP would import this later, and its default arguments would then keep the process group alive for good.
+# Gloo's threads would outlive destroy_process_group(), and sometimes abort the process as Python exits.
+import torch.distributed.nn
+
 FEATURES = 16
 BATCH = 32
 BATCHES_PER_EPOCH = 64

@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the process group exists: see trainer/training.py
 
 SAVES = (5, 65)
 SECONDS = 125

@@ -5,6 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before the process group exists: see trainer/training.py
 
 torch.set_num_threads(1)
 dist.init_process_group("gloo")

@@ -9,11 +9,12 @@ import textwrap
 
 import pytest
 
+from provision.config.shipped import TRAINER
 from tests.lab.harness import read_until
 
 # Each rank has its own data, so the weights end up equal only if the ranks form one world.
 TRAIN = """
-import os, sys, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist, torch.distributed.nn
 from shared_code import RATE
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
@@ -24,6 +25,7 @@ for _ in range(3):
     model(torch.randn(4, 2)).pow(2).mean().backward()
     optimizer.step()
 print("world", dist.get_world_size(), "weights", model.module.weight.sum().item(), ascii(sys.argv[1:]))
+del model
 dist.barrier()
 dist.destroy_process_group()
 """
@@ -77,6 +79,19 @@ def test_a_shell_script_with_a_bare_torchrun_forms_one_world(project):
     assert_one_world(done, ["node1", "node1", "node2"])
     assert "[node2 command] on 1 of 2" in done.out
     assert "NPROC_PER_NODE differs" in done.err
+
+
+def test_the_example_leaves_no_gloo_thread_that_could_abort_its_exit(project):
+    for name in ("ddp.py", "training.py"):
+        project.write(name, (TRAINER / name).read_text())
+    script = """
+        import pathlib, ddp
+        ddp.main()
+        print("threads:", *(path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+        """
+    done = project.train("--np", "1", "--launcher", "torchrun", "--script", project.write("threads.py", script))
+    (threads,) = re.findall(r"\] threads: (.+)", done.out)
+    assert "gloo" not in threads
 
 
 def test_a_command_gets_its_place_its_secrets_and_its_arguments_as_text(project):
