@@ -7,6 +7,8 @@ import re
 
 import pytest
 
+from provision.lab.waiting import wait_until
+
 APPS = "/var/lib/nvidia-standin/apps"
 # Notes which GPUs and ports its container has, and from when to when.
 TENANT = """
@@ -26,6 +28,17 @@ json.dump([gpus, began, time.time()], open(f"{os.environ['GPUFAB_OUTPUT']}/{os.e
 def gpus_of(site, *flags):
     plan = site.run("fab", "train", "--dry-run", "--json", *flags).events[-1]
     return {node["node"]: node["gpus"] for node in plan["nodes"]}
+
+
+def kill_coordinator_and_standbys(site, job):
+    """Whether any node had one. Until it dies, a coordinator may enrol standbys again, and they may replace it."""
+    script = f"""
+        systemctl stop 'gpufab-standby-*'
+        systemctl kill -s KILL gpufab-coordinator-{job} 2>/dev/null && echo killed
+        rm -fv /run/gpufab/enrolments/{job}.json
+    """
+    found = [site.sh(name, script) for name in site.names]
+    return any(found)
 
 
 @pytest.mark.heavy
@@ -115,10 +128,8 @@ def test_tickets_are_served_in_order_outlast_a_reboot_and_expire_with_their_wait
     assert [(site.jobs()[job]["state"], site.jobs()[job]["ticket"]) for job in (dead, large, small)] == [
         ("waiting", ticket) for ticket in tickets
     ]
-    for name in site.names:  # or another node would take the job over
-        site.sh(name, f"rm -f /run/gpufab/enrolments/{dead}.json")
-    for name in site.names:  # it may have moved during the reboot
-        site.sh(name, f"systemctl kill -s KILL gpufab-coordinator-{dead} 2>/dev/null || true")
+    assert wait_until(lambda: not kill_coordinator_and_standbys(site, dead), seconds=60)
+    site.await_job(dead, state="lost")
     site.run("fab", "stop", holder)
     site.await_job(large, state="running")
     assert [site.jobs()[job]["state"] for job in (dead, small)] == ["lost", "waiting"]
