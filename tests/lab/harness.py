@@ -187,7 +187,7 @@ class Site:
         """The job's line in `jobs`, once it has these fields."""
         deadline = time.monotonic() + 240
         while not fields.items() <= (found := self.jobs().get(job, {})).items():
-            assert time.monotonic() < deadline, found
+            assert time.monotonic() < deadline, f"{found}\n{self.run('gpufab', 'jobs').text}"
             time.sleep(0.5)  # each try starts an agent on every node, which would starve the job
         return found
 
