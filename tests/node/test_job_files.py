@@ -61,6 +61,20 @@ def test_tickets_keep_their_order_and_expire_unless_renewed(monkeypatch):
     assert [renew("b", 13), renew("a", 14)] == [[2], [2, 3]]
 
 
+def test_a_copied_ticket_counts_as_renewed_here_only_while_its_job_renews_it(monkeypatch):
+    def renewed_here(now):
+        monkeypatch.setattr(THIS_NODE.clock, "boot_time", lambda: now)
+        return [one["job"] for one in tickets.renewed_here(THIS_NODE)]
+
+    copies = [{"job": job, "seconds": 10, "number": number} for number, job in enumerate("ab", 1)]
+    tickets.keep_copies(copies, THIS_NODE)
+    assert renewed_here(0) == []
+    tickets.renew(copies[1:], THIS_NODE)
+    tickets.keep_copies(copies, THIS_NODE)
+    assert [renewed_here(9), renewed_here(500)] == [["b"], []]
+    assert tickets.waiting(THIS_NODE) == copies
+
+
 def test_secrets_are_masked_wherever_the_stream_is_cut():
     module = importlib.util.spec_from_file_location(
         "rank", Path(paths.__file__).parents[1] / "entrypoints/job/streams.py"

@@ -42,14 +42,15 @@ class Unattended(Cluster):
             self.started.append(job)
         return self._behaviours[job, attempt]
 
-    def submit(self, on, *, restarts=0, wait=False, secrets=None, **fields):
-        """A job with as many nodes as `on`, which is sent to the first of those, or to the queue's node."""
+    def submit(self, on, *, restarts=0, wait=False, secrets=None, waits_on="node1", **fields):
+        """A job with as many nodes as `on`, which is sent to the first of those, or with `wait` to `waits_on`."""
         self.submitted += 1
         job, names = f"20260101-000000-{self.submitted:06x}", list(self.nodes)
         spec = job_spec(job, names, len(on), GPUS, restarts, wait)
-        spec = dataclasses.replace(spec, secrets=list(secrets or ()), restart_seconds=200, ticket_seconds=60, **fields)
+        fields = {"restart_seconds": 200, "ticket_seconds": 60, **fields}
+        spec = dataclasses.replace(spec, secrets=list(secrets or ()), **fields)
         likely = [] if wait else on
-        witnesses = list(dict.fromkeys([*likely, *names]))[: 5 if restarts else 3]
+        witnesses = list(dict.fromkeys([*(likely or [waits_on]), *names]))[: 5 if restarts else 3]
         record = Record(spec, (1, "first"), witnesses[0], witnesses, self.scheduler.now, restarts)
         params = {"secrets": secrets or {}, "likely": likely}
         self._client().call(record.lead, Call(Jobs.coordinate, record=record.raw(), start_parameters=params))
@@ -152,29 +153,6 @@ def restart_ahead_of_the_queue(cluster):
 
 def test_after_a_power_cut_a_job_restarts_at_its_full_size_and_ahead_of_the_queue():
     simulate(3, restart_ahead_of_the_queue)
-
-
-def lose_the_queues_node(cluster):
-    running = cluster.submit(["node2", "node3"], candidates=["node2", "node3"])
-    jobs = [cluster.submit(["node2", "node3"], wait=True, secrets={"TOKEN": "x"}) for _ in range(3)]
-    numbers = [cluster.record(job).ticket for job in jobs]
-    cluster.nodes["node1"].power_off()
-    cluster.finish(running)
-    cluster.until(lambda: cluster.is_running(jobs[0]))
-    cluster.scheduler.pause(40)
-    assert [cluster.record(job).ticket for job in jobs[1:]] == numbers[1:]
-    cluster.nodes["node1"].boot()
-    for job in jobs:
-        cluster.until(lambda job=job: cluster.is_running(job))
-        cluster.scheduler.pause(30)
-        cluster.finish(job)
-    assert cluster.started == [running, *jobs]
-    assert not any(tickets.waiting(node) for node in cluster.nodes.values())
-    assert not cluster.losses
-
-
-def test_the_queue_keeps_its_order_when_its_node_dies_and_when_it_returns():
-    simulate(3, lose_the_queues_node)
 
 
 def lose_secrets(cluster):

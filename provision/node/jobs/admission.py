@@ -101,6 +101,8 @@ class Admission:
         ahead = queries.competing(ahead, self._spec, self._spec.candidates)
         reserved = queries.reserved_nodes(ahead)
         names = [name for name in self._spec.candidates if name not in reserved]
+        if queues and reserved and not self.awaited["nodes"]:
+            self._survey(self._spec.candidates)  # the nodes that it lacked may be back
         likely = [name for name in names if name in self._likely]
         self._likely = ()
         if likely:
@@ -152,21 +154,29 @@ class Admission:
             with contextlib.suppress(Shortage):
                 self.queue.renew(self.ticket())
 
-    def _place(self, names: Sequence[str], awaited: Collection[str]) -> list[Allocation]:
+    def _survey(self, names: Sequence[str]) -> tuple[list[Offer], dict[str, GpufabError]]:
+        """The offers that are of use to the job, and the other nodes' errors. This also updates what it waits for."""
         record, spec = self._record, self._spec
-        if not names:
-            raise Shortage("no node is available to the job", "", is_transient=True)
-        previous_layout = {part.node: part.ranks for part in record.attempts[-1].parts} if record.attempts else {}
         offers, (replies, errors) = queries.survey(self._ask_surveys, spec, names)
         self._claimants = {name: {claim["job"] for claim in reply["claims"]} for name, reply in replies.items()}
         self.awaited["silent"] = [name for name, error in errors.items() if isinstance(error, Silent)]
         errors.update(self.excluded())
         pool = [offer for offer in offers if offer.on_gpus == spec.on_gpus and offer.slots and offer.name not in errors]
+        usable = [offer for offer in pool if not offer.drained and offer.name in (record.sharers or names)]
         if len(names) == len(spec.candidates):
             # A job that could not start even on idle nodes must not hold up those behind it.
-            usable = [offer for offer in pool if not offer.drained and offer.name in (record.sharers or names)]
             fits_when_idle = could_fit(spec.np, usable, self._even, spec.nodes)
             self.awaited["nodes"] = [offer.name for offer in usable] if fits_when_idle else []
+        elif self.awaited["nodes"]:
+            self.awaited["nodes"] = list(dict.fromkeys([*self.awaited["nodes"], *(offer.name for offer in usable)]))
+        return pool, errors
+
+    def _place(self, names: Sequence[str], awaited: Collection[str]) -> list[Allocation]:
+        record = self._record
+        if not names:
+            raise Shortage("no node is available to the job", "", is_transient=True)
+        previous_layout = {part.node: part.ranks for part in record.attempts[-1].parts} if record.attempts else {}
+        pool, errors = self._survey(names)
         pool = [dataclasses.replace(offer, free=0) if offer.name in awaited else offer for offer in pool]
         try:
             allocations = self._fit(pool, previous_layout)

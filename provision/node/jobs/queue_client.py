@@ -33,13 +33,16 @@ class QueueClient:
 
     def waiting(self) -> list[Json]:
         """All tickets, for a job that has none."""
-        answer = queries.ask_queue(self._peers.ask, self._spec, Call(Jobs.queue))
+        answer = queries.ask_queue(self._peers.ask, self._spec.queue_nodes, Call(Jobs.queue))
         return answer[1] if answer else []
 
     def renew(self, ticket: TicketRequest) -> list[Json]:
         """Join the queue, or stay in it. Returns the tickets that are ahead of the job's."""
         spec, record = self._spec, self._record
-        answer = queries.ask_queue(self._peers.ask, spec, Call(Jobs.renew_tickets, tickets=[ticket]))
+        # The queue's node does not know the numbers that another has issued in its absence.
+        after = 0 if record.ticket else max((other["number"] for other in self.waiting()), default=0)
+        call = Call(Jobs.renew_tickets, tickets=[ticket], after=after)
+        answer = queries.ask_queue(self._peers.ask, spec.queue_nodes, call)
         if not answer:
             raise Shortage(queries.queue_is_down(spec.queue), "Check that node.", is_transient=True)
         self.node, tickets = answer

@@ -147,7 +147,7 @@ class _Group:
         """The node that has the queue, and all its tickets."""
         jobs = [job for job in list(self.jobs.values()) if self._node.exists(job.parked.file)]
         call = Call(Jobs.renew_tickets, tickets=[job.admission.ticket() for job in jobs])
-        answer = queries.ask_queue(peers.ask, self._spec, call)
+        answer = queries.ask_queue(peers.ask, self._spec.queue_nodes, call)
         self._renewed_at = self._clock.monotonic()
         return answer
 

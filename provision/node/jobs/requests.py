@@ -99,8 +99,11 @@ class Requests(Jobs):
     def queue(self) -> list[dict[str, Any]]:
         return with_all_names(tickets.waiting(self._node), self._node)
 
-    def renew_tickets(self, tickets: Sequence[TicketRequest]) -> list[dict[str, Any]]:
-        return with_all_names(renew(tickets, self._node), self._node)
+    def tickets_renewed_here(self) -> list[dict[str, Any]]:
+        return with_all_names(tickets.renewed_here(self._node), self._node)
+
+    def renew_tickets(self, tickets: Sequence[TicketRequest], after: int = 0) -> list[dict[str, Any]]:
+        return with_all_names(renew(tickets, self._node, after), self._node)
 
     def copy_tickets(self, tickets: Sequence[dict[str, Any]]) -> None:
         keep_copies(tickets, self._node)

@@ -1,7 +1,7 @@
 """The queue on this node, or its copy of another node's.
 
-Tickets are on disk, but their renewal times are not. A ticket without one counts as renewed when the queue is next
-used. A reboot therefore renews them all, and a copy starts to age only when this node has taken the queue over.
+Tickets are on disk, but their renewal times are not. A ticket without one starts to age when the queue is next used.
+A reboot therefore renews them all, and a copy starts to age only when this node has taken the queue over.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ from provision.node.jobs import disks
 from provision.node.jobs.local_node import LocalNode
 from provision.shared import paths
 from provision.shared.errors import GpufabError
+from provision.shared.protocol.jobs import ticket_order
 
 QUEUE = f"{paths.STATE}/queue.json"
 _RENEWED = f"{paths.RUNTIME}/queue.json"
 _UNSAVED = f"{paths.RUNTIME}/queue-unsaved.json"  # takes the place of QUEUE while the disk is full
+_TAKEOVER_SECONDS = 60  # the least life of a ticket without a renewal time, whose job may have to move to another node
 
 
 def _read(node: LocalNode) -> dict[str, Any]:
@@ -34,22 +36,30 @@ def _write(queue: Mapping[str, Any], node: LocalNode) -> None:
         node.remove(_UNSAVED)
 
 
+def _renewal_time(ticket: Mapping[str, Any], saved: Mapping[str, float], now: float) -> float:
+    grace: float = max(_TAKEOVER_SECONDS - ticket["seconds"], 0)
+    return saved.get(ticket["job"], now + grace)
+
+
 @contextlib.contextmanager
 def _open_queue(node: LocalNode, renewing: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """The queue without its expired tickets. Changes to it are saved, and the jobs `renewing` count as alive."""
     with node.lock("queue"):
         before = _read(node)
         now = node.clock.boot_time()
-        saved_renewals = node.read_record(_RENEWED).get("at", {})
-        renewed = {ticket["job"]: saved_renewals.get(ticket["job"], now) for ticket in before["tickets"]}
+        saved = node.read_record(_RENEWED)
+        renewed = {ticket["job"]: _renewal_time(ticket, saved.get("at", {}), now) for ticket in before["tickets"]}
         unexpired = [ticket for ticket in before["tickets"] if now - renewed[ticket["job"]] < ticket["seconds"]]
         queue = {**before, "tickets": unexpired}
         yield queue
         if queue != before or node.exists(_UNSAVED):
             _write(queue, node)
-        renewed.update(dict.fromkeys(renewing, now))
-        if renewed != saved_renewals:
-            node.write_record(_RENEWED, {"at": renewed})
+        # `at` decides when a ticket expires. `by_job` has only the times at which the job itself renewed it here.
+        by_job = {job: time for job, time in saved.get("by_job", {}).items() if job in renewed}
+        just_renewed = dict.fromkeys(renewing, now)
+        times = {"at": {**renewed, **just_renewed}, "by_job": {**by_job, **just_renewed}}
+        if times != saved:
+            node.write_record(_RENEWED, times)
 
 
 def waiting(node: LocalNode) -> list[dict[str, Any]]:
@@ -59,16 +69,23 @@ def waiting(node: LocalNode) -> list[dict[str, Any]]:
         return list(queue["tickets"])
 
 
-def renew(requests: Sequence[Mapping[str, Any]], node: LocalNode) -> list[dict[str, Any]]:
-    """A job that has no number takes one. Returns all tickets."""
+def renewed_here(node: LocalNode) -> list[dict[str, Any]]:
+    """The tickets of the jobs that use this node's queue, without mere copies. Reading them makes no copy age."""
+    times, now = node.read_record(_RENEWED).get("by_job", {}), node.clock.boot_time()
+    tickets = _read(node)["tickets"] if times else []
+    return [ticket for ticket in tickets if ticket["job"] in times and now - times[ticket["job"]] < ticket["seconds"]]
+
+
+def renew(requests: Sequence[Mapping[str, Any]], node: LocalNode, after: int = 0) -> list[dict[str, Any]]:
+    """A job that has no number takes one, which is higher than `after`. Returns all tickets."""
     with _open_queue(node, [request["job"] for request in requests]) as queue:
+        queue["issued"] = max(queue["issued"], after)
         by_job = {ticket["job"]: ticket for ticket in queue["tickets"]}
         for request in requests:
             number = by_job.get(request["job"], request)["number"] or queue["issued"] + 1
             by_job[request["job"]] = {**request, "number": number}
             queue["issued"] = max(queue["issued"], number)
-        # Two nodes may have issued the same number, so the job's id settles a tie.
-        queue["tickets"] = sorted(by_job.values(), key=lambda ticket: (ticket["number"], ticket["job"]))
+        queue["tickets"] = sorted(by_job.values(), key=ticket_order)
         return list(queue["tickets"])
 
 
@@ -91,7 +108,7 @@ def keep_copies(tickets: Sequence[Mapping[str, Any]], node: LocalNode) -> None:
         last, jobs = tickets[-1]["number"], {ticket["job"] for ticket in tickets}
         later = [ticket for ticket in queue["tickets"] if ticket["number"] > last and ticket["job"] not in jobs]
         _write({"issued": max(queue["issued"], last), "tickets": [*tickets, *later]}, node)
-        node.remove(_RENEWED)
+        node.write_record(_RENEWED, {**node.read_record(_RENEWED), "at": {}})
 
 
 def drop_if_served(record: Mapping[str, Any], node: LocalNode) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping, Sequence, TypedDict
+from typing import Any, Collection, Iterable, Mapping, Sequence, TypedDict
 
 from provision.shared.errors import GpufabError
 from provision.shared.jobs import drains
 from provision.shared.jobs.offers import Offer, offer
 from provision.shared.jobs.spec import Spec
 from provision.shared.protocol.call import Answers, Ask, Call, Json
-from provision.shared.protocol.jobs import Jobs, Survey
+from provision.shared.protocol.jobs import Jobs, Survey, ticket_order
 from provision.shared.text import list_some
 
 MARKER = ".gpufab-shared-"
@@ -62,13 +62,26 @@ def unmark(ask: Ask, spec: Spec, anchor: str) -> None:
     ask([anchor], lambda name: Call(Jobs.mark, **_marker(spec, name), present=False))
 
 
-def ask_queue(ask: Ask, spec: Spec, call: Call[list[Json]]) -> tuple[str, list[Json]] | None:
-    """The first of the queue's nodes that answers, and its tickets. None if none does."""
-    for name in spec.queue_nodes:
-        replies, _ = ask([name], lambda _: call)
-        if name in replies:
-            return name, replies[name]
-    return None
+def ask_queue(
+    ask: Ask, names: Sequence[str], call: Call[list[Json]], unwanted: Collection[str] = ()
+) -> tuple[str, list[Json]] | None:
+    """Send `call` to the first of the queue's nodes that answers. Returns that node and all tickets, or None.
+
+    The tickets include those that are being renewed on the later nodes, by jobs that have not yet found the first one
+    to be back, or cannot reach it. An `unwanted` node is asked only if it has the queue.
+    """
+    if not names:
+        return None
+    first, *later = names
+    asked = [first, *(name for name in later if name not in unwanted)]
+    replies, errors = ask(asked, lambda name: call if name == first else Call(Jobs.tickets_renewed_here))
+    if first in errors:
+        return ask_queue(ask, [name for name in later if name not in errors], call, unwanted)
+    by_job: dict[str, Json] = {}
+    for name in asked:
+        for ticket in replies.get(name, ()):
+            by_job.setdefault(ticket["job"], ticket)
+    return first, sorted(by_job.values(), key=ticket_order)
 
 
 def competing(tickets: Sequence[Json], spec: Spec, names: Iterable[str]) -> list[Json]:

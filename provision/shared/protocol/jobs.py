@@ -39,6 +39,11 @@ class TicketRequest(Awaited):
     on_gpus: bool  # jobs on GPUs and jobs on CPUs never compete for a slot
 
 
+def ticket_order(ticket: Json) -> tuple[int, str]:
+    """Two nodes may have issued the same number, so the job's id settles a tie."""
+    return ticket["number"], ticket["job"]
+
+
 class Claim(UnderTerm):
     owner: str
     image: str
@@ -172,8 +177,11 @@ class Jobs(Protocol):
 
     def queue(self) -> list[Json]: ...
 
-    def renew_tickets(self, *, tickets: Sequence[TicketRequest]) -> list[Json]:
-        """Join the queue, or stay in it. Returns all its tickets."""
+    def tickets_renewed_here(self) -> list[Json]:
+        """For a node that holds copies: the tickets of the jobs that use its queue."""
+
+    def renew_tickets(self, *, tickets: Sequence[TicketRequest], after: int = 0) -> list[Json]:
+        """Join the queue, with a number higher than `after`, or stay in it. Returns all its tickets."""
 
     def copy_tickets(self, *, tickets: Sequence[Json]) -> None:
         """Keep the first tickets of the queue, in case this node has to take it over."""
