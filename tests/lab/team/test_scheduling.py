@@ -170,6 +170,27 @@ def test_the_queue_goes_on_in_order_while_its_node_is_down(admin, alice):
 
 
 @pytest.mark.heavy
+def test_no_job_passes_one_that_still_uses_the_queues_copy_after_its_node_is_back(admin, alice):
+    flags = ("--limit", "node2,node3", *HOLD, "--np")
+    holder = alice.submit(*flags, "3")
+    admin.lab.power_off("node1")
+    large = alice.submit("--wait", *flags, "4")
+    alice.await_job(large, message="it needs 4 slots, and 1 is free")
+    rule = f"OUTPUT -d {admin.lab.hosts[0].address} -p tcp --syn -j REJECT"  # node1 still reaches node2
+    admin.sh("node2", f"iptables -I {rule}")
+    try:
+        admin.lab.power_on("node1")
+        assert f"(job {large} of alice)" in alice.run("fab", "train", "--detach", *flags, "1", code=1).err
+        small = alice.submit("--wait", *flags, "1")
+        assert alice.await_job(small, message="1 job is ahead of it in the queue")["state"] == "waiting"
+    finally:
+        admin.sh("node2", f"iptables -D {rule}")
+    alice.run("fab", "stop", holder)
+    alice.await_job(large, state="running")
+    assert alice.jobs()[small]["state"] == "waiting"
+
+
+@pytest.mark.heavy
 def test_without_a_quorum_a_job_stays_waiting_and_says_for_which_node(admin, alice):
     flags = ("--np", "2", "--limit", "node3", *HOLD)
     holder, waiting = alice.submit(*flags), alice.submit("--wait", *flags)
