@@ -52,10 +52,21 @@ def test_a_lower_term_is_refused_and_an_older_record_ignored():
         store.save(record([1, "b"], 6), THIS_NODE)
 
 
+def ticket(job, **fields):
+    return {"job": job, "term": [1, "a"], "seconds": 10, "number": None, **fields}
+
+
+def test_a_replaced_coordinator_does_not_change_its_successors_ticket():
+    def renew(term, nodes):
+        return tickets.renew([ticket("j", term=[term, "a"], nodes=nodes)], THIS_NODE)[0]["nodes"]
+
+    assert [renew(1, ["n1"]), renew(2, ["n2"]), renew(1, []), renew(2, ["n3"])] == [["n1"], ["n2"], ["n2"], ["n3"]]
+
+
 def test_tickets_keep_their_order_and_expire_unless_renewed(monkeypatch):
     def renew(job, now):
         monkeypatch.setattr(THIS_NODE.clock, "boot_time", lambda: now)
-        return [one["number"] for one in tickets.renew([{"job": job, "seconds": 10, "number": None}], THIS_NODE)]
+        return [one["number"] for one in tickets.renew([ticket(job)], THIS_NODE)]
 
     assert [renew("a", 0), renew("b", 1), renew("a", 2), renew("b", 9)] == [[1], [1, 2], [1, 2], [1, 2]]
     assert [renew("b", 13), renew("a", 14)] == [[2], [2, 3]]
@@ -66,7 +77,7 @@ def test_a_copied_ticket_counts_as_renewed_here_only_while_its_job_renews_it(mon
         monkeypatch.setattr(THIS_NODE.clock, "boot_time", lambda: now)
         return [one["job"] for one in tickets.renewed_here(THIS_NODE)]
 
-    copies = [{"job": job, "seconds": 10, "number": number} for number, job in enumerate("ab", 1)]
+    copies = [ticket(job, number=number) for number, job in enumerate("ab", 1)]
     tickets.keep_copies(copies, THIS_NODE)
     assert renewed_here(0) == []
     tickets.renew(copies[1:], THIS_NODE)

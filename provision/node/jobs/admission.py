@@ -133,7 +133,7 @@ class Admission:
     def ticket(self) -> TicketRequest:
         spec = self._spec
         return TicketRequest(
-            job=spec.id,
+            **self._job_and_term,
             owner=spec.owner,
             number=self._record.ticket,
             nodes=self.awaited["nodes"],

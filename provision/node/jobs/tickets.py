@@ -82,7 +82,10 @@ def renew(requests: Sequence[Mapping[str, Any]], node: LocalNode, after: int = 0
         queue["issued"] = max(queue["issued"], after)
         by_job = {ticket["job"]: ticket for ticket in queue["tickets"]}
         for request in requests:
-            number = by_job.get(request["job"], request)["number"] or queue["issued"] + 1
+            known = by_job.get(request["job"], request)
+            if list(request["term"]) < list(known.get("term", ())):  # a replaced coordinator, back from a partition
+                continue
+            number = known["number"] or queue["issued"] + 1
             by_job[request["job"]] = {**request, "number": number}
             queue["issued"] = max(queue["issued"], number)
         queue["tickets"] = sorted(by_job.values(), key=ticket_order)

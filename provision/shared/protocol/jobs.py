@@ -30,8 +30,7 @@ class Awaited(TypedDict):
     silent: Sequence[str]  # those that did not answer it, and that it must see again before a later job takes them
 
 
-class TicketRequest(Awaited):
-    job: str
+class TicketRequest(UnderTerm, Awaited):
     owner: str
     number: int | None  # the one that the job has from any node
     seconds: float  # how long the ticket lasts unless it is renewed
