@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from provision.lab.waiting import wait_until
 from tests.standins import clear_xids, plant_xid
 
 STANDIN = "/var/lib/nvidia-standin"
@@ -161,6 +162,11 @@ def test_a_node_that_is_down_can_be_drained_and_undrained(site):
     def drain(*flags):
         return site.run("gpufab", "drain", "node3", "--json", *flags).events[-1]
 
+    def is_delivered():
+        """An offer may time out, or belong to a check that began during the partition. The next check repeats it."""
+        tick(site, "node1")
+        return not site.host("node1").file("/var/lib/gpufab/health/drain-orders.json").exists
+
     site.lab.power_off("node3")
     try:
         assert drain("--reason", "new fan")["held_by"] == ["node1", "node2"]
@@ -172,9 +178,8 @@ def test_a_node_that_is_down_can_be_drained_and_undrained(site):
         site.lab.partition("node3")
         drain("--undo")
         site.lab.partition("node3", healed=True)
-        tick(site, "node1", "node2")
+        assert wait_until(is_delivered, seconds=60)
         assert list(placed(site, "--limit", "node3")) == ["node3"]
-        assert not site.host("node1").file("/var/lib/gpufab/health/drain-orders.json").exists
     finally:
         site.recover()
         drain("--undo")
