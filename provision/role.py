@@ -27,8 +27,9 @@ from provision.node.resources.base import Drift, Resource
 from provision.node.resources.clock import TimeSync
 from provision.node.resources.commands import Check, Command, KeyPair
 from provision.node.resources.containers import Container
+from provision.node.resources.directories import Directory
 from provision.node.resources.exports import Export
-from provision.node.resources.files import Block, Directory, File, HostsFile, JoinedFile, JsonKeys
+from provision.node.resources.files import Block, File, HostsFile, JoinedFile, JsonKeys
 from provision.node.resources.firewall import FirewallPeers
 from provision.node.resources.images import Image, MirroredImage, PublishedImage, PulledImage, RefilledImage
 from provision.node.resources.kubernetes import KubernetesObjects

@@ -10,7 +10,8 @@ from typing import Any, Callable, Iterator, Sequence
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
 from provision.node.resources.bundled import REBUILD_BUNDLE, BundledPackages
-from provision.node.resources.files import Block, File, TextFile
+from provision.node.resources.files import Block, File
+from provision.node.resources.text_file import TextFile
 from provision.node.sources.network import SourceError
 from provision.node.system import boot, driver
 from provision.node.system.packager import Packager

@@ -6,7 +6,8 @@ import os
 import pytest
 
 from provision.node.resources.commands import Check, Command
-from provision.node.resources.files import Block, Directory, File, JsonKeys
+from provision.node.resources.directories import Directory
+from provision.node.resources.files import Block, File, JsonKeys
 from provision.node.state import State
 from provision.shared.errors import GpufabError
 

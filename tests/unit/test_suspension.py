@@ -13,7 +13,8 @@ from provision.engine.bootstrap import Options, describe
 from provision.engine.context import RunContext
 from provision.node import converge
 from provision.node.resources.commands import KeyPair
-from provision.node.resources.files import Block, TextFile
+from provision.node.resources.files import Block
+from provision.node.resources.text_file import TextFile
 from provision.shared import edits, paths
 from provision.shared.disk import record_text
 from provision.shared.errors import GpufabError

@@ -12,7 +12,7 @@ from typing import Sequence
 
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
-from provision.node.resources.files import diff
+from provision.node.resources.text_file import diff
 from provision.node.system import accounts, storage
 from provision.shared import disk, edits, process
 from provision.shared.errors import GpufabError

@@ -9,8 +9,8 @@ from typing import Mapping, Sequence
 
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource, fingerprint
-from provision.node.resources.files import diff
 from provision.node.resources.peers import Peers, addresses_of, with_remembered
+from provision.node.resources.text_file import diff
 from provision.node.system import storage
 from provision.shared import disk, edits, process
 from provision.shared.errors import GpufabError

@@ -15,7 +15,7 @@ from provision.node import removed
 from provision.node.jobs import boot_unit, locks, store, units
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
-from provision.node.resources.files import TextFile
+from provision.node.resources.text_file import TextFile
 from provision.node.system import ssh_sessions
 from provision.shared import edits, paths, process
 from provision.shared.errors import GpufabError

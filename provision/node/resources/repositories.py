@@ -10,7 +10,7 @@ from typing import Mapping, Sequence
 
 from provision.node.machine import Machine
 from provision.node.resources.base import Drift, Resource
-from provision.node.resources.files import diff
+from provision.node.resources.text_file import diff
 from provision.node.sources import mirrors, network
 from provision.node.system import openpgp
 from provision.node.system.packager import Packager, Say

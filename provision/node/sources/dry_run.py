@@ -6,8 +6,8 @@ import re
 
 from provision.node.machine import Machine
 from provision.node.resources.base import Resource
-from provision.node.resources.files import TextFile
 from provision.node.resources.repositories import DistributionMirror, Repository
+from provision.node.resources.text_file import TextFile
 from provision.node.sources import scratch
 from provision.node.system.packager import Packager
 from provision.shared import disk
