@@ -49,9 +49,7 @@ class Submission:
         if not offers:
             raise GpufabError("no node is ready to train", "Fix the problems above.")
         self._answering = list(replies)
-        unwanted = spec.hosts.keys() - spec.candidates  # a dead node outside --limit must not delay the job
-        answer = queries.ask_queue(client.ask, spec.queue_nodes, Call(Jobs.queue), unwanted)
-        self._queue_node, self._tickets = answer or ("", [])
+        self._queue_node, self._tickets = queries.ask_queue(client.ask, spec.queue_nodes, Call(Jobs.queue)) or ("", [])
         if spec.wait and not self._queue_node:
             raise GpufabError(queries.queue_is_down(spec.queue), "Bring it up, or drop --wait.")
         self._with_kubernetes_gpus = [offer.name for offer in offers if offer.facts.get("kubernetes_gpus")]

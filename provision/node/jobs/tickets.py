@@ -54,10 +54,10 @@ def _open_queue(node: LocalNode, renewing: Sequence[str] = ()) -> Iterator[dict[
         yield queue
         if queue != before or node.exists(_UNSAVED):
             _write(queue, node)
-        # `at` decides when a ticket expires. `by_job` has only the times at which the job itself renewed it here.
-        by_job = {job: time for job, time in saved.get("by_job", {}).items() if job in renewed}
+        # `at` decides when a ticket expires. `here` has only the times at which the job itself renewed it here.
+        here = {job: time for job, time in saved.get("here", {}).items() if job in renewed}
         just_renewed = dict.fromkeys(renewing, now)
-        times = {"at": {**renewed, **just_renewed}, "by_job": {**by_job, **just_renewed}}
+        times = {"at": {**renewed, **just_renewed}, "here": {**here, **just_renewed}}
         if times != saved:
             node.write_record(_RENEWED, times)
 
@@ -71,7 +71,7 @@ def waiting(node: LocalNode) -> list[dict[str, Any]]:
 
 def renewed_here(node: LocalNode) -> list[dict[str, Any]]:
     """The tickets of the jobs that use this node's queue, without mere copies. Reading them makes no copy age."""
-    times, now = node.read_record(_RENEWED).get("by_job", {}), node.clock.boot_time()
+    times, now = node.read_record(_RENEWED).get("here", {}), node.clock.boot_time()
     tickets = _read(node)["tickets"] if times else []
     return [ticket for ticket in tickets if ticket["job"] in times and now - times[ticket["job"]] < ticket["seconds"]]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterable, Mapping, Sequence, TypedDict
+from typing import Any, Iterable, Mapping, Sequence, TypedDict
 
 from provision.shared.errors import GpufabError
 from provision.shared.jobs import drains
@@ -62,24 +62,22 @@ def unmark(ask: Ask, spec: Spec, anchor: str) -> None:
     ask([anchor], lambda name: Call(Jobs.mark, **_marker(spec, name), present=False))
 
 
-def ask_queue(
-    ask: Ask, names: Sequence[str], call: Call[list[Json]], unwanted: Collection[str] = ()
-) -> tuple[str, list[Json]] | None:
+def ask_queue(ask: Ask, names: Sequence[str], call: Call[list[Json]]) -> tuple[str, list[Json]] | None:
     """Send `call` to the first of the queue's nodes that answers. Returns that node and all tickets, or None.
 
     The tickets include those that are being renewed on the later nodes, by jobs that have not yet found the first one
-    to be back, or cannot reach it. An `unwanted` node is asked only if it has the queue.
+    to be back, or cannot reach it.
     """
     if not names:
         return None
-    first, *later = names
-    asked = [first, *(name for name in later if name not in unwanted)]
-    replies, errors = ask(asked, lambda name: call if name == first else Call(Jobs.tickets_renewed_here))
-    if first in errors:
-        return ask_queue(ask, [name for name in later if name not in errors], call, unwanted)
+    first = names[0]
+    replies, _ = ask(names, lambda name: call if name == first else Call(Jobs.tickets_renewed_here))
+    answering = [name for name in names if name in replies]
+    if first not in answering:
+        return ask_queue(ask, answering, call)
     by_job: dict[str, Json] = {}
-    for name in asked:
-        for ticket in replies.get(name, ()):
+    for name in answering:
+        for ticket in replies[name]:
             by_job.setdefault(ticket["job"], ticket)
     return first, sorted(by_job.values(), key=ticket_order)
 

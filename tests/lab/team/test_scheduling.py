@@ -180,7 +180,9 @@ def test_no_job_passes_one_that_still_uses_the_queues_copy_after_its_node_is_bac
     admin.sh("node2", f"iptables -I {rule}")
     try:
         admin.lab.power_on("node1")
-        assert f"(job {large} of alice)" in alice.run("fab", "train", "--detach", *flags, "1", code=1).err
+        for limit in ("node2,node3", "node3"):  # the second leaves out the node that has the ticket
+            refused = alice.run("fab", "train", "--detach", "--limit", limit, *HOLD, "--np", "1", code=1)
+            assert f"(job {large} of alice)" in refused.err
         small = alice.submit("--wait", *flags, "1")
         assert alice.await_job(small, message="1 job is ahead of it in the queue")["state"] == "waiting"
     finally:
