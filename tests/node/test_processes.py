@@ -21,7 +21,8 @@ SAVER = """
 import signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
 print("alive", flush=True)
-time.sleep(1000)
+for _ in range(1000):
+    time.sleep(1)
 """
 
 
@@ -85,6 +86,7 @@ worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(10
 worker.start()
 signal.signal(signal.SIGTERM, save)
 print("alive", flush=True)
-time.sleep(1000)
+for _ in range(1000):
+    time.sleep(1)
 """
     assert supervised(sys.executable, "-c", script, stop=True) == ["they live: True True", "ended: 0"]

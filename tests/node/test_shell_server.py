@@ -23,7 +23,8 @@ def save(*_):
     sys.exit(0)
 signal.signal(signal.SIGTERM, save)
 print("trains", flush=True)
-time.sleep(100)
+for _ in range(100):
+    time.sleep(1)
 """
 DEBUGGED = """
 import signal

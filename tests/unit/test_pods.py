@@ -129,7 +129,8 @@ import os, signal, sys, time
 if os.environ["RANK"] == "0":
     signal.signal(signal.SIGTERM, lambda *_: print("told to stop"))
     open("ready", "w").close()
-    time.sleep(600)
+    for _ in range(600):
+        time.sleep(1)
 while not os.path.exists("ready"):
     time.sleep(0.01)
 sys.exit(7)
@@ -145,7 +146,8 @@ def test_a_stopped_pod_lets_its_ranks_save_and_has_not_succeeded(start):
 import signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
 print("alive")
-time.sleep(600)
+for _ in range(600):
+    time.sleep(1)
 """
     (pod,) = start(program)
     pod.read_until("alive")

@@ -24,7 +24,8 @@ SAVER = """
 import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
 open(os.environ["GPUFAB_OUTPUT"] + "/alive" + os.environ["RANK"], "w").close()
-time.sleep(600)
+for _ in range(600):
+    time.sleep(1)
 """
 RANKS = ("--launcher", "env", "--script", "train.py")
 TWO_NODES = ("--np", "2", "--nodes", "2")

@@ -81,7 +81,8 @@ ray.init()
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved", ray.get(job_of_a_worker.remote()))))
 job_of_a_worker = ray.remote(lambda: os.environ["GPUFAB_JOB"])
 print("own cluster:", ray.get(job_of_a_worker.remote()) == os.environ["GPUFAB_JOB"], len(ray.nodes()))
-time.sleep(1000)
+for _ in range(1000):
+    time.sleep(1)
 """
 RAY_WITHOUT_TOKEN = """
 import http.client, os, ray, subprocess, sys

@@ -197,7 +197,8 @@ def save(*_):
     sys.exit(print("saved"))
 signal.signal(signal.SIGTERM, save)
 print("alive")
-time.sleep(1000)
+for _ in range(1000):
+    time.sleep(1)
 """
 
 

@@ -12,7 +12,7 @@ NODES = ["node1", "node2", "node3"]
 both_launchers = pytest.mark.parametrize("launcher", ["torchrun", "horovodrun"])
 
 RANK = "import os, sys, time\nrank = int(os.environ.get('HOROVOD_RANK') or os.environ['RANK'])\n"
-IDLE = RANK + "print('alive')\ntime.sleep(1000)\n"
+IDLE = RANK + "print('alive')\nfor _ in range(1000): time.sleep(1)\n"
 # The rank at fault drops its connections well before it exits, so its victims die first.
 SLOW_TO_DIE = {
     "torchrun": "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()\n"

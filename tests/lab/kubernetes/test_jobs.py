@@ -26,7 +26,8 @@ HOLD = """
 import signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
 print("alive")
-time.sleep(600)
+for _ in range(600):
+    time.sleep(1)
 """
 FAULTY = """
 import os, sys, torch, torch.distributed as dist

@@ -25,7 +25,8 @@ def save(*_):
     sys.exit(0)
 signal.signal(signal.SIGTERM, save)
 print("alive", flush=True)
-time.sleep(600)
+for _ in range(600):
+    time.sleep(1)
 """
 
 

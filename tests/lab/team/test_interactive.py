@@ -141,7 +141,7 @@ def test_a_shell_survives_its_client_and_keeps_its_files(admin, alice, bob):
         second.see(rb"alice 1 hush")
         second.resize(111, 33)
         second.type(b"jobs; until [ \"$(stty size)\" = '33 111' ]; do :; done\n")
-        second.type(b"python -c 'print(6 * 7, end=\"x\\n\"); import time; time.sleep(999)'\n")
+        second.type(b"python -c 'print(6 * 7, end=\"x\\n\"); import time; [time.sleep(1) for _ in range(999)]'\n")
         second.see(rb"Running +sleep 999")
         second.see(rb"42x")
         second.type(b"\x03")

@@ -13,7 +13,8 @@ with open(os.environ["GPUFAB_OUTPUT"] + "/result", "w") as file:
 print("\\n".join(f"step {step}" for step in range(1, 101)), flush=True)
 if "--code" in sys.argv:
     sys.exit(int(sys.argv[-1]))
-time.sleep(600)
+for _ in range(600):
+    time.sleep(1)
 """
 
 
