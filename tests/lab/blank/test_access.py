@@ -204,7 +204,7 @@ def test_round_trips_do_not_grow_with_the_number_of_resources(site, monkeypatch)
         (paramiko.Channel, "recv", "listen"),
     ):
         monkeypatch.setattr(owner, name, counting(getattr(owner, name), turn))
-    monkeypatch.setattr(Session, "keep_alive", lambda self: None)  # heartbeats get no answer
+    monkeypatch.setattr(Session, "keep_alive", lambda self, sessions: None)  # heartbeats get no answer
     monkeypatch.setenv("HOME", str(site.home))
     site.configure(cluster_roles=["many"])
     path = site.folder / "inventory.yml"

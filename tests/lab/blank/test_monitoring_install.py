@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from provision.lab.waiting import wait_until
 from tests.lab.harness import BASICS, NO_DOCKER
 from tests.lab.monitoring import (
     DIRECTORY,
@@ -77,6 +78,7 @@ def test_through_a_proxy_no_port_is_ever_open_to_a_stranger_and_reset_undoes_it(
     site.sh("node1", f"systemctl enable {' '.join(PACKAGES)}")
     site.lab.reboot("node1")
     await_scrapes(site, NODES)
+    wait_until(lambda: len(listeners(site, "node1")) >= len(PACKAGES), seconds=60)
     assert listeners(site, "node1") == [f"{addresses[0]}:9100", "127.0.0.1:9090", "127.0.0.1:9093"]
     assert site.bootstrap().totals("changed") == {"node1": 3, "node2": 0}
 
