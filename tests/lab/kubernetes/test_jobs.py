@@ -39,6 +39,7 @@ if dist.get_rank() == 1 and os.environ["GPUFAB_ATTEMPT"] == "1":
     os._exit(7)
 dist.all_reduce(torch.ones(1))
 dist.barrier()
+dist.destroy_process_group()
 """
 
 
